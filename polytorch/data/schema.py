@@ -1,0 +1,21 @@
+"""What the columns of a data set are called and how they were turned into numbers."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    log: bool = False  # the model sees the natural logarithm
+    origin: str | None = None  # for dates and times: the ISO moment that the model sees as zero
+    unit: str | None = None  # for dates and times: what the model sees as one, such as "day"
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Saved with a model, so that new data are read as the training data were."""
+
+    inputs: tuple[Column, ...]
+    targets: tuple[Column, ...]
+    named: bool = False  # the names are the user's, so new tables are matched by name, not by position
+    flat: bool = False  # y was (rows,), so predictions are too

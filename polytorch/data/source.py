@@ -1,0 +1,67 @@
+"""The one interface to rows, whether they sit in memory, on disk or in a random generator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from polytorch.data.schema import Schema
+from polytorch.kernels.rows import Rows
+from polytorch.settings import Missing
+
+BATCH_BYTES = 32 * 2**20
+
+
+class Source(ABC):
+    """Rows addressed by position, from 0 to `span`. Reading a range twice gives the same rows.
+
+    Values are as the model sees them, after dates and logarithms; a missing one is NaN.
+    """
+
+    schema: Schema
+    span: int
+    device = torch.device("cpu")
+    resident = False  # `read` returns views at no cost, so a range of any size may be read at once
+    missing: Missing = "error"  # what a missing value means unless the user says otherwise
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Rows:
+        """The rows at these positions, or fewer if the source filters. They stay valid after later reads."""
+
+    def locate(self, position: int) -> str:
+        """Where the user finds this row, for a message."""
+        return f"row {position}"
+
+    @property
+    def row_bytes(self) -> int:
+        return 8 * (len(self.schema.inputs) + len(self.schema.targets))
+
+    @property
+    def batch_rows(self) -> int:
+        """How many positions to read at a time."""
+        return max(self.span if self.resident else BATCH_BYTES // self.row_bytes, 1)
+
+
+class Filtered(Source):
+    """The rows of another source for which `keep(rows, position of the first)` is true."""
+
+    def __init__(self, source: Source, keep: Callable[[Rows, int], Tensor]) -> None:
+        self.source, self.keep = source, keep
+        self.schema, self.span, self.device = source.schema, source.span, source.device
+
+    def read(self, start: int, stop: int) -> Rows:
+        rows = self.source.read(start, stop)
+        return rows.where(self.keep(rows, start))
+
+
+class Resident(Source):
+    """Rows that are already tensors."""
+
+    resident = True
+
+    def __init__(self, rows: Rows, schema: Schema) -> None:
+        self.rows, self.schema, self.span, self.device = rows, schema, len(rows), rows.x.device
+
+    def read(self, start: int, stop: int) -> Rows:
+        return self.rows if stop - start >= self.span else self.rows[start:stop]

@@ -1,0 +1,61 @@
+"""A batch of rows, the unit that every kernel works on."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """Raw values in float32 or float64 with any strides, often views of the user's own arrays."""
+
+    x: Tensor  # (rows, inputs)
+    y: Tensor  # (rows, targets)
+    weight: Tensor | None = None  # (rows,), float64; multiplies the squared residual
+
+    def __len__(self) -> int:
+        return self.x.shape[0]
+
+    def __getitem__(self, span: slice) -> "Rows":
+        return self.map(lambda values: values[span])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+        return Rows(change(self.x), change(self.y), None if self.weight is None else change(self.weight))
+
+    def take(self, index: Tensor) -> "Rows":
+        """A copy of the rows numbered in `index`."""
+        return self.map(lambda values: values.index_select(0, index))
+
+    def where(self, mask: Tensor) -> "Rows":
+        """A copy of the rows where `mask` is true."""
+        return self.take(mask.nonzero()[:, 0])
+
+    def to(self, device: torch.device) -> "Rows":
+        return self if self.x.device == device else self.map(lambda values: values.to(device))
+
+    def split(self, size: int) -> Iterator["Rows"]:
+        """Consecutive views of at most `size` rows."""
+        if 0 < len(self) <= size:
+            return iter([self])
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def weights(self) -> Tensor:
+        """The weights, or ones where there are none."""
+        return self.x.new_ones(len(self), dtype=torch.float64) if self.weight is None else self.weight
+
+    def reweighted(self, factor: Tensor | float) -> "Rows":
+        return Rows(self.x, self.y, self.weights() * factor)
+
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
+        """The parts one after another."""
+        if len(parts) == 1:
+            return parts[0]
+        weighted = any(part.weight is not None for part in parts)
+        return Rows(
+            torch.cat([part.x for part in parts]),
+            torch.cat([part.y for part in parts]),
+            torch.cat([part.weights() for part in parts]) if weighted else None,
+        )
