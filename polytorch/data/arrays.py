@@ -1,0 +1,174 @@
+"""Arrays, tensors and lists as sources. What is already float32 or float64 is never copied."""
+
+import mmap
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytorch.data.schema import Column, Schema
+from polytorch.data.source import BATCH_BYTES, Resident, Source
+from polytorch.errors import InputError
+from polytorch.kernels.rows import Rows
+
+FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+
+
+def as_source(x: Any, y: Any, weight: Any = None) -> Source:
+    """Training rows from `x` (rows, inputs), `y` (rows, targets) and `weight` (rows,)."""
+    if y is None:
+        if isinstance(x, Source):
+            return x
+        raise InputError("y is missing: give the target values beside x")
+    inputs, targets = _block(x, "x"), _block(y, "y")
+    weights = None if weight is None else _block(weight, "sample_weight")
+    for role, block in (("y", targets), ("sample_weight", weights)):
+        if block is not None and block.rows != inputs.rows:
+            raise InputError(f"x has {inputs.rows} rows but {role} has {block.rows}; they must be equal")
+    if inputs.rows == 0:
+        raise InputError("there are no rows to fit")
+    if weights is not None and len(weights.columns) != 1:
+        raise InputError(f"sample_weight has {len(weights.columns)} columns; give one weight per row")
+    return _assemble(Schema(inputs.columns, targets.columns, flat=targets.flat), inputs, targets, weights)
+
+
+def as_inputs(x: Any, schema: Schema) -> Source:
+    """Rows to predict for, read as the training rows of `schema` were. Their `y` has no columns."""
+    if isinstance(x, Source):
+        return x
+    inputs = _block(x, "x")
+    if len(inputs.columns) != len(schema.inputs):
+        raise InputError(
+            f"x has {len(inputs.columns)} columns but the model takes {len(schema.inputs)}; "
+            f"give it the shape (rows, {len(schema.inputs)})"
+        )
+    return _assemble(schema, inputs, None, None)
+
+
+@dataclass(slots=True)
+class Block:
+    """Columns of numbers: one tensor that holds them all, or a function that converts a range of rows."""
+
+    values: Tensor | Callable[[int, int], Tensor]
+    rows: int
+    columns: tuple[Column, ...]
+    flat: bool = False
+    device: torch.device = torch.device("cpu")
+
+    def read(self, start: int, stop: int) -> Tensor:
+        if not isinstance(self.values, Tensor):
+            return self.values(start, stop)
+        return self.values if stop - start >= self.rows else self.values[start:stop]
+
+
+class Converted(Source):
+    """Blocks side by side, of which some must be converted as they are read."""
+
+    def __init__(self, schema: Schema, x: Block, y: Block | None, weight: Block | None) -> None:
+        self.schema, self.span, self.device = schema, x.rows, x.device
+        self.x, self.y, self.weight = x, y, weight
+
+    def read(self, start: int, stop: int) -> Rows:
+        x = self.x.read(start, stop)
+        y = x[:, :0] if self.y is None else self.y.read(start, stop).to(self.device)
+        if self.weight is None:
+            return Rows(x, y)
+        return Rows(x, y, self.weight.read(start, stop)[:, 0].to(self.device, torch.float64))
+
+
+def _assemble(schema: Schema, x: Block, y: Block | None, weight: Block | None) -> Source:
+    source = Converted(schema, x, y, weight)
+    for block in (x, y, weight):
+        if block is None or 8 * block.rows * len(block.columns) <= BATCH_BYTES:
+            continue
+        if not isinstance(block.values, Tensor) or block.device != x.device:
+            return source
+        if block is weight and block.values.dtype != torch.float64:
+            return source
+    return Resident(source.read(0, x.rows), schema)
+
+
+def _block(data: Any, role: str) -> Block:
+    array = data if isinstance(data, np.ndarray | Tensor) else _from_list(data, role)
+    if array.ndim not in (1, 2) or 0 in array.shape[1:]:
+        raise InputError(f"{role} has the shape {tuple(array.shape)}; give it (rows,) or (rows, columns)")
+    flat = array.ndim == 1
+    if flat:
+        array = array[:, None]
+    rows, width = array.shape
+    if isinstance(array, Tensor):
+        return Block(_tensor_values(array, role), rows, _numbered(role, width), flat, array.device)
+    return Block(_array_values(array, role), rows, _numbered(role, width), flat)
+
+
+@cache
+def _numbered(role: str, width: int) -> tuple[Column, ...]:
+    return (Column(role),) if width == 1 else tuple(Column(f"{role}{index}") for index in range(width))
+
+
+def _from_list(data: Any, role: str) -> np.ndarray:
+    try:
+        return np.asarray(data)
+    except ValueError:
+        raise InputError(f"the rows of {role} differ in length; give every row the same columns") from None
+
+
+def _tensor_values(tensor: Tensor, role: str) -> Tensor | Callable[[int, int], Tensor]:
+    if tensor.is_complex():
+        raise InputError(f"{role} is complex; give its real and imaginary parts as separate columns")
+    tensor = tensor.detach()
+    if tensor.dtype in (torch.float64, torch.float32):
+        return tensor
+    return lambda start, stop: tensor[start:stop].double()
+
+
+def _array_values(array: np.ndarray, role: str) -> Tensor | Callable[[int, int], Tensor]:
+    if array.dtype.kind == "c":
+        raise InputError(f"{role} is complex; give its real and imaginary parts as separate columns")
+    if array.dtype.kind not in "fiubO":
+        raise InputError(f"{role} holds text or other values that are not numbers; convert it to numbers")
+    mapping = _shared_mapping(array)
+    if mapping is None and _viewable(array):
+        return _view(array)
+
+    def convert(start: int, stop: int) -> Tensor:
+        part = array[start:stop]
+        try:
+            values = np.array(part, np.float32 if array.dtype == np.float32 else np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{role} holds a value that is not a number: {error}") from None
+        if np.ma.is_masked(part):
+            values[np.ma.getmaskarray(part)] = np.nan
+        if mapping is not None:
+            mapping.madvise(mmap.MADV_DONTNEED)
+        return torch.from_numpy(values)
+
+    return convert
+
+
+def _viewable(array: np.ndarray) -> bool:
+    row, column = array.strides
+    steps_fit = row >= 0 and column >= 0 and (row | column) % array.itemsize == 0
+    return array.dtype in FLOATS and steps_fit and array.flags.aligned and not hasattr(array, "mask")
+
+
+def _view(array: np.ndarray) -> Tensor:
+    if not array.flags.writeable:  # torch warns about read-only memory, though we never write to it
+        layout = array.__array_interface__
+        alias = SimpleNamespace(__array_interface__=layout | {"data": (layout["data"][0], False)}, of=array)
+        array = np.asarray(alias)
+    return torch.from_numpy(array)
+
+
+def _shared_mapping(array: Any) -> mmap.mmap | None:
+    """The file mapping behind `array`, if its pages can be given back. A copy-on-write one would lose edits."""
+    while isinstance(array, np.ndarray):
+        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
+            return array.base if array.mode != "c" and hasattr(mmap, "MADV_DONTNEED") else None
+        array = array.base
+    return None
