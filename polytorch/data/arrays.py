@@ -3,7 +3,6 @@
 import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.data.schema import Column, Schema
-from polytorch.data.source import BATCH_BYTES, Resident, Source
+from polytorch.data.schema import Column, Schema, numbered
+from polytorch.data.source import BATCH_BYTES, CPU, Resident, Source
 from polytorch.errors import InputError
 from polytorch.kernels.rows import Rows
 
@@ -58,7 +57,7 @@ class Block:
     rows: int
     columns: tuple[Column, ...]
     flat: bool = False
-    device: torch.device = torch.device("cpu")
+    device: torch.device = CPU
 
     def read(self, start: int, stop: int) -> Tensor:
         if not isinstance(self.values, Tensor):
@@ -102,13 +101,8 @@ def _block(data: Any, role: str) -> Block:
         array = array[:, None]
     rows, width = array.shape
     if isinstance(array, Tensor):
-        return Block(_tensor_values(array, role), rows, _numbered(role, width), flat, array.device)
-    return Block(_array_values(array, role), rows, _numbered(role, width), flat)
-
-
-@cache
-def _numbered(role: str, width: int) -> tuple[Column, ...]:
-    return (Column(role),) if width == 1 else tuple(Column(f"{role}{index}") for index in range(width))
+        return Block(_tensor_values(array, role), rows, numbered(role, width), flat, array.device)
+    return Block(_array_values(array, role), rows, numbered(role, width), flat)
 
 
 def _from_list(data: Any, role: str) -> np.ndarray:
@@ -166,7 +160,7 @@ def _view(array: np.ndarray) -> Tensor:
 
 
 def _shared_mapping(array: Any) -> mmap.mmap | None:
-    """The file mapping behind `array`, if its pages can be given back. A copy-on-write one would lose edits."""
+    """The file mapping behind `array`, if its pages can be given back. Copy-on-write ones hold edits."""
     while isinstance(array, np.ndarray):
         if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
             return array.base if array.mode != "c" and hasattr(mmap, "MADV_DONTNEED") else None

@@ -1,6 +1,7 @@
 """What the columns of a data set are called and how they were turned into numbers."""
 
 from dataclasses import dataclass
+from functools import cache
 
 
 @dataclass(frozen=True)
@@ -19,3 +20,9 @@ class Schema:
     targets: tuple[Column, ...]
     named: bool = False  # the names are the user's, so new tables are matched by name, not by position
     flat: bool = False  # y was (rows,), so predictions are too
+
+
+@cache
+def numbered(stem: str, count: int) -> tuple[Column, ...]:
+    """Columns for data that bring no names: `x` alone, or `x0`, `x1` and so on."""
+    return (Column(stem),) if count == 1 else tuple(Column(f"{stem}{index}") for index in range(count))

@@ -11,6 +11,7 @@ from polytorch.kernels.rows import Rows
 from polytorch.settings import Missing
 
 BATCH_BYTES = 32 * 2**20
+CPU = torch.device("cpu")
 
 
 class Source(ABC):
@@ -21,7 +22,7 @@ class Source(ABC):
 
     schema: Schema
     span: int
-    device = torch.device("cpu")
+    device = CPU
     resident = False  # `read` returns views at no cost, so a range of any size may be read at once
     missing: Missing = "error"  # what a missing value means unless the user says otherwise
 

@@ -1,0 +1,16 @@
+"""From the YAML section `data` to its rows."""
+
+import torch
+
+from polytorch.data.settings import DataSettings
+from polytorch.data.source import CPU, Source
+from polytorch.data.synthetic import Synthetic
+
+
+def open_source(settings: DataSettings, device: torch.device = CPU) -> Source:
+    """The rows that `settings` describe. Only large synthetic sets are made on `device`."""
+    if settings.synthetic is not None:
+        return Synthetic(settings.synthetic, device)
+    from polytorch.data.files import open_file
+
+    return open_file(settings)
