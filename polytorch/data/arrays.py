@@ -1,8 +1,9 @@
-"""Arrays, tensors and lists as sources. What is already float32 or float64 is never copied."""
+"""Arrays, tensors, lists and frames as sources. What is already float32 or float64 is never copied."""
 
 import mmap
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.data.columns import check_kind, take_logs, with_logs
+from polytorch.data.frames import Frame, array_frame, as_frame
 from polytorch.data.schema import Column, Schema, numbered
 from polytorch.data.source import BATCH_BYTES, CPU, Resident, Source
 from polytorch.errors import InputError
@@ -18,8 +21,11 @@ from polytorch.kernels.rows import Rows
 FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
 
-def as_source(x: Any, y: Any, weight: Any = None) -> Source:
-    """Training rows from `x` (rows, inputs), `y` (rows, targets) and `weight` (rows,)."""
+def as_source(x: Any, y: Any, weight: Any = None, *, log: str | Sequence[str] = ()) -> Source:
+    """Training rows from `x` (rows, inputs), `y` (rows, targets) and `weight` (rows,).
+
+    The inputs and targets named in `log` are replaced by their natural logarithms.
+    """
     if y is None:
         if isinstance(x, Source):
             return x
@@ -33,20 +39,19 @@ def as_source(x: Any, y: Any, weight: Any = None) -> Source:
         raise InputError("there are no rows to fit")
     if weights is not None and len(weights.columns) != 1:
         raise InputError(f"sample_weight has {len(weights.columns)} columns; give one weight per row")
-    return _assemble(Schema(inputs.columns, targets.columns, flat=targets.flat), inputs, targets, weights)
+    if log:
+        columns = with_logs(inputs.columns + targets.columns, [log] if isinstance(log, str) else log)
+        width = len(inputs.columns)
+        inputs, targets = inputs.logged(columns[:width]), targets.logged(columns[width:])
+    schema = Schema(inputs.columns, targets.columns, inputs.named, targets.flat)
+    return _assemble(schema, inputs, targets, weights)
 
 
 def as_inputs(x: Any, schema: Schema) -> Source:
     """Rows to predict for, read as the training rows of `schema` were. Their `y` has no columns."""
     if isinstance(x, Source):
         return x
-    inputs = _block(x, "x")
-    if len(inputs.columns) != len(schema.inputs):
-        raise InputError(
-            f"x has {len(inputs.columns)} columns but the model takes {len(schema.inputs)}; "
-            f"give it the shape (rows, {len(schema.inputs)})"
-        )
-    return _assemble(schema, inputs, None, None)
+    return _assemble(schema, _block(x, "x", schema).logged(schema.inputs), None, None)
 
 
 @dataclass(slots=True)
@@ -58,11 +63,23 @@ class Block:
     columns: tuple[Column, ...]
     flat: bool = False
     device: torch.device = CPU
+    named: bool = False
 
     def read(self, start: int, stop: int) -> Tensor:
         if not isinstance(self.values, Tensor):
             return self.values(start, stop)
         return self.values if stop - start >= self.rows else self.values[start:stop]
+
+    def logged(self, columns: tuple[Column, ...]) -> "Block":
+        """This block with the logarithms that `columns` ask for."""
+        if not any(column.log for column in columns):
+            return self
+
+        def read(start: int, stop: int) -> Tensor:
+            values = self.read(start, stop).to(torch.float64, copy=True)
+            return take_logs(values, columns, lambda row: f"row {start + row}")
+
+        return replace(self, values=read, columns=columns)
 
 
 class Converted(Source):
@@ -92,17 +109,44 @@ def _assemble(schema: Schema, x: Block, y: Block | None, weight: Block | None) -
     return Resident(source.read(0, x.rows), schema)
 
 
-def _block(data: Any, role: str) -> Block:
-    array = data if isinstance(data, np.ndarray | Tensor) else _from_list(data, role)
-    if array.ndim not in (1, 2) or 0 in array.shape[1:]:
-        raise InputError(f"{role} has the shape {tuple(array.shape)}; give it (rows,) or (rows, columns)")
-    flat = array.ndim == 1
-    if flat:
-        array = array[:, None]
+def _block(data: Any, role: str, schema: Schema | None = None) -> Block:
+    """`data` as numbers. With a `schema`, they are the inputs of the model that it belongs to."""
+    if not isinstance(data, np.ndarray | Tensor):
+        if (frame := as_frame(data)) is not None:
+            return _frame_block(frame, role, schema)
+        data = _from_list(data, role)
+    if data.ndim not in (1, 2) or 0 in data.shape[1:]:
+        raise InputError(f"{role} has the shape {tuple(data.shape)}; give it (rows,) or (rows, columns)")
+    flat = data.ndim == 1
+    array = data[:, None] if flat else data
     rows, width = array.shape
+    if not isinstance(array, Tensor) and array.dtype.kind in "MmO":
+        return _frame_block(array_frame(array, flat), role, schema)
+    if schema is not None:
+        _check_width(width, schema)
+        for column in schema.inputs if rows else ():
+            check_kind(column, "number")
     if isinstance(array, Tensor):
         return Block(_tensor_values(array, role), rows, numbered(role, width), flat, array.device)
     return Block(_array_values(array, role), rows, numbered(role, width), flat)
+
+
+def _frame_block(frame: Frame, role: str, schema: Schema | None) -> Block:
+    if schema is None:
+        columns = frame.describe(role)
+    else:
+        frame, columns = frame.matching(schema), schema.inputs
+        _check_width(len(frame.series), schema)
+    view = frame.floats() if all(column.unit is None for column in columns) else None
+    values = partial(frame.read, columns) if view is None else _array_values(view, role)
+    return Block(values, frame.rows, columns, frame.flat, named=frame.names is not None)
+
+
+def _check_width(width: int, schema: Schema) -> None:
+    if width != (wanted := len(schema.inputs)):
+        raise InputError(
+            f"x has {width} columns but the model takes {wanted}; give it the shape (rows, {wanted})"
+        )
 
 
 def _from_list(data: Any, role: str) -> np.ndarray:
@@ -124,18 +168,15 @@ def _tensor_values(tensor: Tensor, role: str) -> Tensor | Callable[[int, int], T
 def _array_values(array: np.ndarray, role: str) -> Tensor | Callable[[int, int], Tensor]:
     if array.dtype.kind == "c":
         raise InputError(f"{role} is complex; give its real and imaginary parts as separate columns")
-    if array.dtype.kind not in "fiubO":
+    if array.dtype.kind not in "fiub":
         raise InputError(f"{role} holds text or other values that are not numbers; convert it to numbers")
-    mapping = _shared_mapping(array)
+    mapping = shared_mapping(array)
     if mapping is None and _viewable(array):
         return _view(array)
 
     def convert(start: int, stop: int) -> Tensor:
         part = array[start:stop]
-        try:
-            values = np.array(part, np.float32 if array.dtype == np.float32 else np.float64)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"{role} holds a value that is not a number: {error}") from None
+        values = np.array(part, np.float32 if array.dtype == np.float32 else np.float64)
         if np.ma.is_masked(part):
             values[np.ma.getmaskarray(part)] = np.nan
         if mapping is not None:
@@ -159,7 +200,7 @@ def _view(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array)
 
 
-def _shared_mapping(array: Any) -> mmap.mmap | None:
+def shared_mapping(array: Any) -> mmap.mmap | None:
     """The file mapping behind `array`, if its pages can be given back. Copy-on-write ones hold edits."""
     while isinstance(array, np.ndarray):
         if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):

@@ -10,6 +10,7 @@ class Column:
     log: bool = False  # the model sees the natural logarithm
     origin: str | None = None  # for dates and times: the ISO moment that the model sees as zero
     unit: str | None = None  # for dates and times: what the model sees as one, such as "day"
+    position: int | None = None  # its place in the training file, if that file had no header
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Schema:
     targets: tuple[Column, ...]
     named: bool = False  # the names are the user's, so new tables are matched by name, not by position
     flat: bool = False  # y was (rows,), so predictions are too
+    missing_values: tuple[str, ...] = ()  # the training file's extra markers, which hold for new files too
 
 
 @cache

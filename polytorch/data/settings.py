@@ -85,6 +85,15 @@ class ReadSettings(Settings):
     encoding: str = "utf-8-sig"
     """The encoding of a text file, such as cp1252 or utf-16."""
 
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str) -> str:
+        try:
+            "".encode(encoding)
+        except LookupError:
+            raise ValueError(f"{encoding!r} is not a known encoding") from None
+        return encoding
+
 
 class DataSettings(ReadSettings, RowSettings):
     """Which rows to fit, from either `synthetic` or `path`."""
@@ -96,7 +105,7 @@ class DataSettings(ReadSettings, RowSettings):
     target: Texts = ()
     """The column or columns to predict, by name or by position: 0 is the first and -1 the last."""
     inputs: Texts = ()
-    """The columns to predict from. By default, every other column of numbers or dates."""
+    """The columns to predict from. By default, every other column of numbers, or else of dates."""
     weight: Text | None = None
     """A column of weights, which multiply the squared residuals."""
     log: Texts = ()

@@ -1,0 +1,101 @@
+"""What frames and files share: finding a column by name, counting dates, and taking logarithms."""
+
+import difflib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
+
+from polytorch.data.schema import Column
+from polytorch.errors import InputError
+
+Kind = Literal["number", "date", "time"]  # a time is a time of day or a duration
+
+UNITS: dict[str, Literal["D", "h", "s"]] = {"day": "D", "hour": "h", "second": "s"}
+MIDNIGHT = "00:00"
+LISTED_NAMES = 20
+
+
+def fold(name: str) -> str:
+    """A name without the case and padding that people vary."""
+    return " ".join(name.split()).casefold()
+
+
+def search(name: str, names: Sequence[str]) -> int | None:
+    """The position of `name`: its exact spelling if that is there, else any case and padding."""
+    found = [index for index, each in enumerate(names) if each == name]
+    found = found or [index for index, each in enumerate(names) if fold(each) == fold(name)]
+    if len(found) > 1:
+        raise InputError(f"{len(found)} columns are called {name!r}; give each a name of its own")
+    return found[0] if found else None
+
+
+def find(name: str, names: Sequence[str], place: str) -> int:
+    if (position := search(name, names)) is not None:
+        return position
+    listed = ", ".join(map(repr, names[:LISTED_NAMES])) + ", ..." * (len(names) > LISTED_NAMES)
+    hint = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(name, names, 1))
+    raise InputError(f"there is no column {name!r} in {place}, only {listed}{hint}")
+
+
+def describe(name: str, values: np.ndarray) -> Column:
+    """A column for `values`. Dates count from the earliest, in a unit that suits their span."""
+    if values.dtype.kind not in "Mm":
+        return Column(name)
+    known = values[~np.isnat(values)]
+    if len(known) == 0:
+        raise InputError(f"column {name!r} has no values; leave it out")
+    span = (known.max() - known.min()).astype("m8[s]")
+    unit = next((unit for unit, code in UNITS.items() if span >= np.timedelta64(2, code)), "second")
+    if values.dtype.kind == "m":
+        return Column(name, origin=MIDNIGHT, unit=unit)
+    if unit != "day" and (known == known.astype("M8[D]")).all():
+        unit = "day"
+    origin = known.min().astype(f"M8[{UNITS[unit]}]").astype("M8[D]" if unit == "day" else "M8[s]")
+    return Column(name, origin=str(origin), unit=unit)
+
+
+def kind_of(column: Column) -> Kind:
+    return "number" if column.origin is None else "time" if column.origin == MIDNIGHT else "date"
+
+
+def check_kind(column: Column, found: Kind) -> None:
+    if found != (wanted := kind_of(column)):
+        raise InputError(f"column {column.name!r} holds {found}s, but the model needs {wanted}s there")
+
+
+def to_numbers(values: np.ndarray, column: Column) -> np.ndarray:
+    """Numbers as they are, and dates or times counted in the column's unit from its origin."""
+    if values.dtype.kind not in "Mm":
+        if column.unit is not None and not np.isnan(values).all():
+            check_kind(column, "number")
+        return values
+    check_kind(column, "date" if values.dtype.kind == "M" else "time")
+    elapsed = values - np.datetime64(column.origin) if values.dtype.kind == "M" else values
+    return elapsed / np.timedelta64(1, UNITS[str(column.unit)])
+
+
+def with_logs(columns: Sequence[Column], names: Sequence[str]) -> tuple[Column, ...]:
+    """`columns`, with those in `names` marked as logarithmic."""
+    chosen = {find(name, [each.name for each in columns], "the fit to take the `log` of") for name in names}
+    for index in chosen:
+        if kind_of(columns[index]) == "date":
+            raise InputError(f"column {columns[index].name!r} holds dates, so take it out of `log`")
+    return tuple(replace(each, log=index in chosen) for index, each in enumerate(columns))
+
+
+def take_logs(values: Tensor, columns: Sequence[Column], locate: Callable[[int], str]) -> Tensor:
+    """Replace the logarithmic columns of `values` in place."""
+    for index, column in enumerate(columns):
+        if not column.log:
+            continue
+        if len(faults := (values[:, index] <= 0).nonzero()):
+            row = int(faults[0])
+            raise InputError(
+                f"{locate(row)}, column {column.name!r}: {values[row, index]:g} has no logarithm; "
+                "a column in `log` must be positive"
+            )
+        values[:, index].log_()
+    return values

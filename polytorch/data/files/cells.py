@@ -1,0 +1,220 @@
+"""How the cells of a text column spell numbers, dates and missing values, and the SQL that reads them."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import duckdb
+import numpy as np
+
+from polytorch.data.columns import Kind
+from polytorch.data.files.database import fetch, literal, literals
+from polytorch.data.settings import ReadSettings
+from polytorch.errors import InputError
+
+MARKERS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", ".", r"\n")
+SPACES = " \u00a0\u202f"
+THOUSANDS = {".": f"[,'{SPACES}]", ",": f"[.'{SPACES}]"}  # by decimal mark
+GROUPED = {
+    mark: rf"[-+]?[1-9]\d{{0,2}}({between}\d{{3}})+([{mark}]\d*)?" for mark, between in THOUSANDS.items()
+}
+NUMBERS = {
+    mark: re.compile(
+        rf"[-+]?((\d+[{mark}]?\d*|[{mark}]\d+)([ed][-+]?\d+)?|inf(inity)?)|true|false|{grouped}", re.I
+    )
+    for mark, grouped in GROUPED.items()
+}
+# An amount such as $12, (3.5), 4- or 7 kg is not read, but neither is its column passed over as text.
+AMOUNT = re.compile(r"[-+(<>$€£¥ ]{0,3}\d([\d.,]*\d)? ?[^\d\s.]{0,5}")
+MOMENT = re.compile(
+    r"\d{1,4}([-/.:])\d{1,2}(\1\d{1,4}([ T:.].*)?| ?[AP]M)?|.{0,3}[A-Za-z]{3,9}[-. ]+\d[-\d,:. ]+"
+)
+
+DAYS = [f"%d{mark}%m{mark}{year}" for mark in "/-." for year in ("%Y", "%y")]
+DAYS += [f"%m{mark}%d{mark}{year}" for mark in "/-" for year in ("%Y", "%y")]
+DAYS += ["%Y/%m/%d", "%Y.%m.%d", "%Y-%m", "%d-%b-%Y", "%d-%b-%y", "%Y-%m-%d"]
+DAYS += [
+    form.replace("%b", month)
+    for form in ("%d %b %Y", "%b %d, %Y", "%b %d %Y", "%b %Y")
+    for month in ("%b", "%B")
+]
+TIMES = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%H.%M.%S", "%I:%M:%S %p", "%I:%M %p")
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How one column writes its values."""
+
+    kind: Kind
+    decimal: str = "."
+    formats: tuple[str, ...] = ()  # for dates, none means ISO 8601
+
+    def sql(self, cell: str, markers: Sequence[str]) -> str:
+        """A double that is NaN where the cell is missing and NULL where it cannot be read."""
+        bare = f"trim({cell}, {literal(SPACES + chr(9))})"
+        missing = f"{cell} IS NULL OR list_contains({literals(markers)}, lower({bare}))"
+        if self.kind != "number":
+            return f"CASE WHEN {missing} THEN 'NaN'::DOUBLE ELSE {self._microseconds(bare)} END"
+        quick = cell if self.decimal == "." else f"replace(replace({cell}, '.', '?'), ',', '.')"
+        signed = f"replace(lower({bare}), '−', '-')"
+        joined = f"regexp_replace({signed}, {literal(THOUSANDS[self.decimal])}, '', 'g')"
+        return f"""coalesce(TRY_CAST({quick} AS DOUBLE), CASE
+            WHEN {missing} THEN 'NaN'::DOUBLE
+            WHEN {signed} IN ('true', 'false') THEN ({signed} = 'true')::DOUBLE
+            WHEN regexp_full_match({signed}, {literal(NUMBERS[self.decimal].pattern)})
+            THEN TRY_CAST(translate({joined}, ',d', '.e') AS DOUBLE) END)"""
+
+    def _microseconds(self, cell: str) -> str:
+        if self.kind == "time":
+            return f"epoch_us(try_strptime({cell}, {literals(self.formats)})::TIME)"
+        if self.formats:
+            moment = f"try_strptime({cell}, {literals(self.formats)})"
+        else:  # reading a time zone is slow, so only cells that end in one pay for it
+            zoned = f"TRY_CAST({cell} AS TIMESTAMPTZ)::TIMESTAMP"
+            has_zone = f"regexp_matches({cell}, ':[0-9.]+ ?[-+A-Za-z]')"
+            moment = f"CASE WHEN {has_zone} THEN {zoned} ELSE TRY_CAST({cell} AS TIMESTAMP) END"
+        # %Y would take the 24 of 01/02/24 for a year in antiquity.
+        return f"nullif(greatest(epoch_us(coalesce({moment}, DATE '1000-01-01')), {ANTIQUITY}), {ANTIQUITY})"
+
+    def typed(self, doubles: np.ndarray) -> np.ndarray:
+        """What `sql` gave, in the NumPy type of its kind."""
+        if self.kind == "number":
+            return doubles
+        elapsed = doubles * np.timedelta64(1, "us")
+        return elapsed if self.kind == "time" else np.datetime64(0, "us") + elapsed
+
+    def complaint(self, place: str, name: str, cell: str) -> InputError:
+        if self.kind != "number":
+            remedy = "set `date_format`" if self.kind == "date" else "write it as 18:30:00"
+        elif any(pattern.fullmatch(cell.strip()) for pattern in NUMBERS.values()):
+            remedy = f"set `decimal`, which is now {self.decimal!r}"
+        else:
+            remedy = "set `footer` if it is below the table"
+        return InputError(
+            f"{place}, column {name!r}: {cell[:80]!r} is not a {self.kind}; "
+            f"correct it, add it to `missing_values`, or {remedy}"
+        )
+
+
+ANTIQUITY = int(np.datetime64("1000-01-01", "us").astype(np.int64))
+ISO = Spelling("date")
+
+
+def markers(reading: ReadSettings) -> list[str]:
+    return [*MARKERS, *(marker.strip().lower() for marker in reading.missing_values)]
+
+
+def is_number(cell: str) -> bool:
+    cell = cell.replace("−", "-")
+    return any(pattern.fullmatch(cell) for pattern in NUMBERS.values())
+
+
+def is_value(cell: str) -> bool:
+    return is_number(cell) or MOMENT.fullmatch(cell) is not None
+
+
+class Speller:
+    """Works out each column's spelling from a sample of its cells, and only once it is asked."""
+
+    def __init__(
+        self,
+        database: duckdb.DuckDBPyConnection,
+        samples: Sequence[Sequence[str]],
+        reading: ReadSettings,
+        points_may_group: bool = False,
+    ) -> None:
+        self.database, self.reading, self.points_may_group = database, reading, points_may_group
+        self.markers = markers(reading)
+        stripped = ([cell.strip() for cell in sample] for sample in samples)
+        self.samples = [[cell for cell in sample if cell.lower() not in self.markers] for sample in stripped]
+        self._calendars: dict[int, list[tuple[Spelling, np.ndarray]]] = {}
+
+    def kind(self, position: int) -> Kind | None:
+        cells = _spread(self.samples[position])
+        numbers = sum(map(is_number, cells))
+        if (self.reading.date_format or 2 * numbers < len(cells)) and (found := self._readings(position)):
+            return found[0][0].kind
+        amounts = numbers or sum(AMOUNT.fullmatch(cell) is not None for cell in cells)
+        return "number" if cells and 2 * amounts >= len(cells) else None
+
+    def spelling(self, position: int, name: str) -> Spelling:
+        if self.kind(position) in ("number", None):
+            return Spelling("number", self.reading.decimal or self._decimal(position, name))
+        (best, values), *rivals = self._readings(position)
+        for rival, others in rivals:
+            if len(differing := np.flatnonzero(np.abs(values - others) > 0)):
+                raise InputError(
+                    f"column {name!r}: {self.samples[position][differing[0]]!r} can be read in two ways; "
+                    f"set `date_format` to {best.formats[0]} or {rival.formats[0]}"
+                )
+        return best
+
+    def moments(self, position: int) -> np.ndarray:
+        spelling, values = self._readings(position)[0]
+        return spelling.typed(values)
+
+    def _readings(self, position: int) -> list[tuple[Spelling, np.ndarray]]:
+        """The spellings of dates and times that read the most cells, if that is half or more."""
+        if position not in self._calendars:
+            cells, chosen = self.samples[position], self.reading.date_format
+            self._calendars[position] = self._best([_dated(chosen)], cells) if chosen else []
+            if not self._calendars[position] and any(map(MOMENT.fullmatch, _spread(cells)[:20])):
+                usual = [ISO, Spelling("time", formats=TIMES), *([] if chosen else map(_dated, DAYS))]
+                likely = [spelling for spelling, _ in self._best(usual, _spread(cells))]
+                self._calendars[position] = self._best(likely, cells)
+        return self._calendars[position]
+
+    def _best(self, spellings: Sequence[Spelling], cells: Sequence[str]) -> list[tuple[Spelling, np.ndarray]]:
+        if not spellings or not cells:
+            return []
+        expressions = [spelling.sql("cell", self.markers) for spelling in spellings]
+        try:
+            found = fetch(self.database, expressions, f"FROM unnest({literals(cells)}) AS sample(cell)")
+        except duckdb.InvalidInputException:
+            raise InputError(
+                f"`date_format` {self.reading.date_format!r} is not a form like %d/%m/%Y"
+            ) from None
+        most = max(max(map(np.ma.count, found)), len(cells) / 2)
+        pairs = zip(spellings, found, strict=True)
+        return [(each, np.ma.filled(values, np.nan)) for each, values in pairs if np.ma.count(values) >= most]
+
+    def _decimal(self, position: int, name: str) -> str:
+        """The mark that this column's cells bear out or, failing that, the other columns' cells."""
+        own = self.samples[position]
+        if votes := _votes(_spread(own)):
+            return votes.most_common(1)[0][0]
+        doubtful = next(
+            (cell for cell in own if "," in cell or (self.points_may_group and "." in cell)), None
+        )
+        if doubtful is None and not self.points_may_group:
+            return "."
+        if votes := _votes([cell for sample in self.samples for cell in _spread(sample)]):
+            return votes.most_common(1)[0][0]
+        if doubtful is None or not is_number(doubtful):
+            return "."
+        raise InputError(
+            f"column {name!r}: {doubtful!r} can be read in two ways; set `decimal` to '.' or ','"
+        )
+
+
+def _votes(cells: Sequence[str]) -> Counter[str]:
+    """For each decimal mark, how many cells are numbers with it alone."""
+    marked = (cell.replace("−", "-") for cell in cells if "." in cell or "," in cell)
+    fitting = ([mark for mark, pattern in NUMBERS.items() if pattern.fullmatch(cell)] for cell in marked)
+    return Counter(marks[0] for marks in fitting if len(marks) == 1)
+
+
+def _spread(cells: Sequence[str]) -> Sequence[str]:
+    return cells[:: len(cells) // 300 + 1]
+
+
+@cache
+def _dated(form: str) -> Spelling:
+    """Dates in this form, each with or without a time of day."""
+    if not re.search("%[yY]", form):
+        return Spelling("time", formats=(form,))
+    return Spelling(
+        "date", formats=(form,) if re.search("%[HI]", form) else (form, *(f"{form} {time}" for time in TIMES))
+    )

@@ -1,0 +1,42 @@
+"""DuckDB, set up to read local data and do nothing else."""
+
+from collections.abc import Sequence
+
+import duckdb
+import numpy as np
+import torch
+
+
+def connect() -> duckdb.DuckDBPyConnection:
+    database = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "python_enable_replacements": False,
+            "temp_directory": "",
+            "threads": torch.get_num_threads(),
+        }
+    )
+    database.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
+    return database
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def literals(texts: Sequence[str]) -> str:
+    return f"[{', '.join(map(literal, texts))}]"
+
+
+def identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def fetch(database: duckdb.DuckDBPyConnection, expressions: Sequence[str], rest: str) -> list[np.ndarray]:
+    """One array for each expression, masked where it is NULL. Any thread may call this."""
+    chosen = ", ".join(f'{expression} AS "#{index}"' for index, expression in enumerate(expressions))
+    with database.cursor() as cursor:
+        return [
+            np.asanyarray(each) for each in cursor.execute(f"SELECT {chosen} {rest}").fetchnumpy().values()
+        ]

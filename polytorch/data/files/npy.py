@@ -1,0 +1,71 @@
+"""NumPy's .npy files, mapped into memory and never loaded whole."""
+
+import mmap
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytorch.data.arrays import shared_mapping
+from polytorch.data.columns import Kind
+from polytorch.data.files.table import FileSource, Selection, Table, given_names
+from polytorch.data.settings import ReadSettings
+from polytorch.data.source import BATCH_BYTES, Source
+from polytorch.errors import InputError
+
+KINDS: dict[str, Kind] = {
+    "f": "number",
+    "i": "number",
+    "u": "number",
+    "b": "number",
+    "M": "date",
+    "m": "time",
+}
+
+
+class NpyTable(Table):
+    """An array of shape (rows, columns) or (rows,), or a structured array, whose fields are named columns."""
+
+    def __init__(self, path: Path, reading: ReadSettings) -> None:
+        self.label = str(path)
+        try:
+            array = np.lib.format.open_memmap(path, mode="r")
+        except ValueError as error:
+            raise InputError(f"{path} is not a complete .npy file of numbers: {error}") from None
+        if fields := array.dtype.names:
+            self.columns = [array[name] for name in fields]
+        else:
+            self.columns = list(array.T) if array.ndim == 2 else [array]
+        if not self.columns or any(column.ndim != 1 for column in self.columns):
+            raise InputError(f"{path} has the shape {array.shape}; save it as (rows, columns)")
+        self.rows, self.width, self.mapping = len(array), len(self.columns), shared_mapping(array)
+        self.step = max(BATCH_BYTES * self.rows // max(array.nbytes, 1), 1)
+        self.names = given_names(reading.names, self.width, self.label) or fields
+
+    def kind(self, position: int) -> Kind | None:
+        return KINDS.get(self.columns[position].dtype.kind)
+
+    def sample(self, position: int) -> np.ndarray:
+        return self.columns[position][: self.step]
+
+    def source(self, selection: Selection) -> Source:
+        for position, column in zip(selection.positions, selection.columns, strict=True):
+            if self.kind(position) is None:
+                raise InputError(f"column {column.name!r} of {self.label} does not hold real numbers")
+
+        def piece(start: int, stop: int) -> Tensor:
+            raw = (self.columns[position][start:stop] for position in selection.positions)
+            values = selection.encode(raw, stop - start, lambda row: self._locate(start + row))
+            if self.mapping is not None:
+                self.mapping.madvise(mmap.MADV_DONTNEED)
+            return values
+
+        def matrix(start: int, stop: int) -> Tensor:  # in pieces, since unused columns are paged in too
+            firsts = range(start, max(stop, start + 1), self.step)
+            return torch.cat([piece(first, min(first + self.step, stop)) for first in firsts])
+
+        return FileSource(selection, self.rows, matrix, self._locate)
+
+    def _locate(self, position: int) -> str:
+        return f"row {position} of {self.label}"

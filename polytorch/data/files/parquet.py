@@ -1,0 +1,139 @@
+"""Parquet files, read in place by ranges of rows, so that each worker decodes only its share."""
+
+import bisect
+import glob
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytorch.data.columns import Kind
+from polytorch.data.files.cells import Speller, Spelling
+from polytorch.data.files.database import connect, fetch, identifier, literals
+from polytorch.data.files.table import FileSource, Selection, Table, given_names
+from polytorch.data.settings import ReadSettings
+from polytorch.data.source import Source
+from polytorch.errors import InputError
+
+SUFFIXES = (".parquet", ".pq")
+SAMPLE_ROWS = 10_000
+KINDS: dict[str, Kind] = {"DATE": "date", "TIMESTAMP": "date", "TIME": "time", "INTERVAL": "time"}
+NUMERIC = ("DOUBLE", "FLOAT", "DECIMAL", "BOOLEAN", "INTEGER", "INT")
+
+
+class ParquetTable(Table):
+    """One file, or those in a folder or that match a pattern, in the order of their names."""
+
+    def __init__(self, path: Path, reading: ReadSettings) -> None:
+        self.label, self.files, self.partitioned = str(path), _files(path), not path.is_file()
+        self.database = connect()
+        self.database.execute("SET enable_external_file_cache = false")
+        counts = (self._fetch(["count(*)"], f"FROM {self._scan([file])}")[0][0] for file in self.files)
+        self.starts = list(itertools.accumulate(map(int, counts), initial=0))
+        self.everything = self._scan(self.files, "union_by_name = true")
+        fields, types = self._fetch(["column_name", "column_type"], f"FROM (DESCRIBE FROM {self.everything})")
+        self.cells, self.types = list(map(identifier, fields)), [each.split("(")[0] for each in types]
+        self.width = len(fields)
+        self.names = given_names(reading.names, self.width, self.label) or list(fields)
+        texts = [
+            self._head(at, cell) if self.types[at] == "VARCHAR" else [] for at, cell in enumerate(self.cells)
+        ]
+        self.speller = Speller(self.database, texts, reading)
+
+    def kind(self, position: int) -> Kind | None:
+        stored = self.types[position]
+        if stored == "VARCHAR":
+            return self.speller.kind(position)
+        return "number" if stored.endswith(NUMERIC) else KINDS.get(stored.replace("_", " ").split()[0])
+
+    def sample(self, position: int) -> np.ndarray:
+        if self.types[position] == "VARCHAR":
+            return self.speller.moments(position)
+        spelling, expression = self._reader(position, "")
+        return spelling.typed(self._head(position, expression))
+
+    def source(self, selection: Selection) -> Source:
+        pairs = zip(selection.positions, selection.columns, strict=True)
+        readers = [self._reader(position, column.name) for position, column in pairs]
+
+        def piece(start: int, stop: int) -> Tensor:
+            columns = self._fetch([expression for _, expression in readers], self._range(start, stop))
+            for index, values in enumerate(columns):
+                if np.ma.is_masked(values):
+                    row = start + int(np.ma.getmaskarray(values).argmax())
+                    cell = self._fetch([self.cells[selection.positions[index]]], self._range(row, row + 1))[
+                        0
+                    ][0]
+                    raise readers[index][0].complaint(self._locate(row), selection.columns[index].name, cell)
+            raw = (
+                spelling.typed(np.asarray(each)) for (spelling, _), each in zip(readers, columns, strict=True)
+            )
+            return selection.encode(raw, stop - start, lambda row: self._locate(start + row))
+
+        def matrix(start: int, stop: int) -> Tensor:
+            edges = sorted({start, stop, *(edge for edge in self.starts if start < edge < stop)})
+            pieces = [piece(*pair) for pair in itertools.pairwise(edges)]
+            return (
+                pieces[0] if len(pieces) == 1 else torch.cat([torch.empty(0, len(readers)).double(), *pieces])
+            )
+
+        return FileSource(selection, self.starts[-1], matrix, self._locate)
+
+    def _reader(self, position: int, name: str) -> tuple[Spelling, str]:
+        """How to read a column, and the SQL that does: see `Spelling.sql`."""
+        cell, kind = self.cells[position], self.kind(position)
+        if self.types[position] == "VARCHAR":
+            spelling = self.speller.spelling(position, name)
+            return spelling, spelling.sql(cell, self.speller.markers)
+        if kind is None:
+            raise InputError(f"column {name!r} of {self.label} holds {self.types[position]}, not numbers")
+        return Spelling(kind), f"coalesce({cell if kind == 'number' else f'epoch_us({cell})'}::DOUBLE, 'NaN')"
+
+    def _head(self, position: int, expression: str) -> np.ndarray:
+        rest = f"FROM {self.everything} WHERE {self.cells[position]} IS NOT NULL LIMIT {SAMPLE_ROWS}"
+        return self._fetch([expression], rest)[0]
+
+    def _scan(self, files: Sequence[Path], *options: str) -> str:
+        paths = literals([glob.escape(str(file.absolute())) for file in files])
+        return f"read_parquet({', '.join([paths, f'hive_partitioning = {self.partitioned}', *options])})"
+
+    def _range(self, start: int, stop: int) -> str:
+        """The rows at these positions, which lie in one file."""
+        index = bisect.bisect_right(self.starts, start) - 1
+        first, last = start - self.starts[index], stop - 1 - self.starts[index]
+        scan = self._scan([self.files[index]], "file_row_number = true")
+        return f"FROM {scan} WHERE file_row_number BETWEEN {first} AND {last}"
+
+    def _locate(self, position: int) -> str:
+        index = bisect.bisect_right(self.starts, position) - 1
+        return f"row {position - self.starts[index]} of {self.files[index]}"
+
+    def _fetch(self, expressions: Sequence[str], rest: str) -> list[np.ndarray]:
+        try:
+            return fetch(self.database, expressions, rest)
+        except duckdb.BinderException as error:
+            cause = f"its files differ in their columns ({str(error).splitlines()[0]})"
+        except duckdb.Error as error:
+            cause = str(error).splitlines()[0]
+        raise InputError(f"cannot read {self.label} as Parquet: {cause}")
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        found: Iterator[Path] = (each for each in path.rglob("*") if _is_part(each.relative_to(path)))
+    else:
+        found = map(Path, glob.iglob(str(path), recursive=True))  # noqa: PTH207 (the pattern may be absolute)
+    if files := sorted(each for each in found if each.is_file() and not each.name.startswith("_")):
+        return files
+    raise InputError(f"there is no Parquet file at {path}")
+
+
+def _is_part(path: Path) -> bool:
+    """Writers keep their logs and unfinished work under names that start with _ or a dot."""
+    return path.suffix.lower() in SUFFIXES and not any(part.startswith(("_", ".")) for part in path.parts)

@@ -1,0 +1,98 @@
+"""Which columns of a table are the inputs, the targets and the weight."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from polytorch.data.columns import describe, find, search, with_logs
+from polytorch.data.files.table import Selection, Table, numbers_among
+from polytorch.data.schema import Column, Schema, numbered
+from polytorch.data.settings import DataSettings, ReadSettings
+from polytorch.errors import InputError
+
+ROW_LABELS = ("", "Unnamed: 0", "__index_level_0__")  # what pandas and R call the index that they save
+
+
+def select_for_training(table: Table, settings: DataSettings) -> Selection:
+    targets = [_position(table, name) for name in settings.target]
+    weight = [] if settings.weight is None else [_position(table, settings.weight)]
+    inputs = [_position(table, name) for name in settings.inputs] or _default_inputs(table, targets + weight)
+    positions = inputs + targets + weight
+    names = _names(
+        table, positions, [*numbered("x", len(inputs)), *numbered("y", len(targets)), Column("weight")]
+    )
+    columns = []
+    for name, position in zip(names, positions, strict=True):
+        dated = table.kind(position) in ("date", "time")
+        if positions.count(position) > 1:
+            raise InputError(
+                f"column {name!r} is used twice; name it once in `target`, `inputs` and `weight`"
+            )
+        if dated and position not in inputs:
+            raise InputError(f"column {name!r} holds dates or times, which can only be among the `inputs`")
+        column = describe(name, table.sample(position)) if dated else Column(name)
+        columns.append(column if table.names else replace(column, position=position))
+
+    fitted = len(inputs) + len(targets)
+    by_position = {
+        str(each - wrap): name
+        for each, name in zip(positions, names, strict=True)
+        for wrap in (0, table.width)
+    }
+    logs = [name if name in names else by_position.get(name, name) for name in settings.log]
+    columns[:fitted] = with_logs(columns[:fitted], logs)
+    schema = Schema(
+        tuple(columns[: len(inputs)]),
+        tuple(columns[len(inputs) : fitted]),
+        named=table.names is not None,
+        flat=len(targets) == 1,
+        missing_values=settings.missing_values,
+    )
+    return Selection(schema, positions, columns, numbers_among(settings.missing_values), training=True)
+
+
+def select_for_prediction(table: Table, schema: Schema, reading: ReadSettings) -> Selection:
+    wanted = [column.name for column in schema.inputs]
+    trained = [column.position for column in schema.inputs if column.position is not None]
+    if table.names and (schema.named or all(search(name, table.names) is not None for name in wanted)):
+        positions = [find(name, table.names, table.label) for name in wanted]
+    elif table.width == len(wanted):
+        positions = list(range(table.width))
+    elif trained and table.width > max(max(trained), len(trained)):
+        positions = trained
+    else:
+        raise InputError(
+            f"{table.label} has {table.width} columns but the model takes {len(wanted)}; give just "
+            f"{', '.join(wanted)} in that order, or say which they are with a header or `names`"
+        )
+    return Selection(schema, positions, schema.inputs, numbers_among(reading.missing_values), training=False)
+
+
+def _position(table: Table, name: str) -> int:
+    """A name, or else a position that counts from 0, or back from -1."""
+    numeric = re.fullmatch(r"-?\d{1,9}", name)
+    if numeric and search(name, table.names or ()) is None and -table.width <= int(name) < table.width:
+        return int(name) % table.width
+    if table.names is None:
+        raise InputError(
+            f"there is no column {name!r} in {table.label}, whose {table.width} columns have no names; "
+            f"give a position from 0 to {table.width - 1} (or -1 for the last), or set `names`"
+        )
+    return find(name, table.names, table.label)
+
+
+def _default_inputs(table: Table, taken: Sequence[int]) -> list[int]:
+    """Every other column of numbers or, where there is none, of dates."""
+    others = [each for each in range(table.width) if each not in taken]
+    labelled = [each for each in others if not table.names or table.names[each] not in ROW_LABELS]
+    for candidates, kinds in ((labelled, ("number",)), (others, ("date", "time")), (others, ("number",))):
+        if inputs := [each for each in candidates if table.kind(each) in kinds]:
+            return inputs
+    raise InputError(f"{table.label} has no other column of numbers or dates to predict from; set `inputs`")
+
+
+def _names(table: Table, positions: Sequence[int], stand_ins: Sequence[Column]) -> list[str]:
+    given = [table.names[each] if table.names else "" for each in positions]
+    for name in filter(None, given):
+        search(name, table.names or ())  # refuses a name that two columns share
+    return [name or stand_in.name for name, stand_in in zip(given, stand_ins, strict=False)]

@@ -1,0 +1,103 @@
+"""What every file format provides, and the source that they all return."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytorch.data.columns import Kind, take_logs, to_numbers
+from polytorch.data.schema import Column, Schema
+from polytorch.data.source import BATCH_BYTES, Source
+from polytorch.errors import InputError
+from polytorch.kernels.rows import Rows
+
+RESIDENT_BYTES = 256 * 2**20
+
+Locate = Callable[[int], str]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The columns to read: the inputs, then the targets and the weight unless it is for prediction."""
+
+    schema: Schema
+    positions: Sequence[int]
+    columns: Sequence[Column]
+    missing_numbers: Sequence[float]
+    training: bool
+
+    def encode(self, raw: Iterable[np.ndarray], rows: int, locate: Locate) -> Tensor:
+        """The file's values, a column at a time, as a (rows, columns) matrix of what the model sees."""
+        matrix = np.empty((rows, len(self.columns)))
+        for index, (values, column) in enumerate(zip(raw, self.columns, strict=True)):
+            matrix[:, index] = to_numbers(values, column)
+            for marker in self.missing_numbers if column.unit is None else ():
+                matrix[values == marker, index] = np.nan
+        return take_logs(torch.from_numpy(matrix), self.columns, locate)
+
+
+class FileSource(Source):
+    """Rows that `matrix(start, stop)` reads from disk. Small tables are read once and kept."""
+
+    missing = "drop"
+
+    def __init__(
+        self, selection: Selection, span: int, matrix: Callable[[int, int], Tensor], locate: Locate
+    ) -> None:
+        self.schema, self.span, self._matrix, self._locate = selection.schema, span, matrix, locate
+        self._inputs = len(self.schema.inputs)
+        self._targets = len(self.schema.targets) if selection.training else 0
+        self.resident = 8 * span * len(selection.columns) <= RESIDENT_BYTES
+        if self.resident:
+            kept = torch.empty(span, len(selection.columns), dtype=torch.float64)
+            step = max(BATCH_BYTES // (8 * len(selection.columns)), 1)
+            for start in range(0, span, step):
+                kept[start : start + step] = matrix(start, min(start + step, span))
+            self._matrix = lambda start, stop: kept[start:stop]
+
+    def read(self, start: int, stop: int) -> Rows:
+        matrix = self._matrix(min(start, self.span), min(stop, self.span))
+        x, y, weight = matrix.tensor_split([self._inputs, self._inputs + self._targets], dim=1)
+        return Rows(x, y, weight[:, 0] if weight.shape[1] else None)
+
+    def locate(self, position: int) -> str:
+        return self._locate(position)
+
+
+class Table(ABC):
+    """An open file whose layout is known, but whose rows have not been read."""
+
+    label: str  # the file, for messages
+    width: int
+    names: Sequence[str] | None
+
+    @abstractmethod
+    def kind(self, position: int) -> Kind | None:
+        """What most of a column's values are, or None for text."""
+
+    @abstractmethod
+    def sample(self, position: int) -> np.ndarray:
+        """Some of the values in a column of dates or times, to choose an origin and a unit."""
+
+    @abstractmethod
+    def source(self, selection: Selection) -> Source: ...
+
+
+def given_names(names: Sequence[str], width: int, label: str) -> Sequence[str]:
+    """The setting `names`, once it is known to suit the table."""
+    if names and len(names) != width:
+        raise InputError(f"`names` lists {len(names)} names but {label} has {width} columns")
+    return names
+
+
+def numbers_among(markers: Iterable[str]) -> list[float]:
+    """The markers that are numbers, so that -200 also matches -200.0."""
+    numbers = []
+    for marker in markers:
+        with suppress(ValueError):
+            numbers.append(float(marker.replace(",", ".")))
+    return numbers

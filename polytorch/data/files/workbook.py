@@ -1,0 +1,61 @@
+"""Spreadsheets. A sheet is written out as text, so that titles, headers and totals are found in one way."""
+
+import csv
+import datetime
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from python_calamine import CalamineError, CalamineWorkbook
+
+from polytorch.data.columns import fold
+from polytorch.data.files.layout import EXAMINED_ROWS
+from polytorch.data.settings import ReadSettings
+from polytorch.errors import InputError
+
+
+def open_sheet(path: Path, reading: ReadSettings, wanted: Sequence[str]) -> io.StringIO:
+    """The sheet that holds the table, as comma-separated text with one line for each of its rows."""
+    try:
+        with path.open("rb") as file:
+            workbook = CalamineWorkbook.from_filelike(file)
+        sheet = workbook.get_sheet_by_name(_choose(workbook, path, reading.sheet, wanted))
+    except CalamineError as error:
+        raise InputError(f"{path} is not a readable workbook: {error}") from None
+    text = io.StringIO()
+    rows = (
+        [_text(cell, reading.decimal or ".") for cell in row]
+        for row in sheet.to_python(skip_empty_area=False)
+    )
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    text.seek(0)
+    return text
+
+
+def _choose(workbook: CalamineWorkbook, path: Path, chosen: str | None, wanted: Sequence[str]) -> str:
+    """The sheet that was asked for, or the only one with anything in it, or the only one with these names."""
+    names = workbook.sheet_names
+    if chosen is not None:
+        found = [name for name in names if fold(name) == fold(chosen)]
+    elif len(found := names) > 1:
+        tops = {name: workbook.get_sheet_by_name(name).to_python(nrows=EXAMINED_ROWS) for name in names}
+        cells = {
+            name: {fold(_text(cell, ".")) for row in top for cell in row} for name, top in tops.items() if top
+        }
+        found = [name for name in cells if cells[name] >= set(map(fold, wanted))] or list(cells)
+    if len(found) != 1:
+        raise InputError(
+            f"set `sheet` to the sheet of {path} that holds the table: {', '.join(map(repr, names))}"
+        )
+    return found[0]
+
+
+def _text(cell: Any, decimal: str) -> str:
+    if isinstance(cell, float):
+        digits = repr(cell).removesuffix(".0")
+        # A fourth decimal keeps 1.234 from being taken for a thousand and more.
+        return (digits + "0" * (digits[-4:-3] == "." and "e" not in digits)).replace(".", decimal)
+    if isinstance(cell, datetime.date | datetime.time):
+        return cell.isoformat()
+    return " ".join(str(cell).split())

@@ -1,0 +1,149 @@
+"""Tables whose columns each have a type: pandas and Polars frames, and arrays of dates or objects."""
+
+import datetime
+import decimal
+import numbers
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytorch.data.columns import describe, find, to_numbers
+from polytorch.data.schema import Column, Schema, numbered
+from polytorch.data.source import BATCH_BYTES
+from polytorch.errors import InputError
+
+Series = Callable[[slice], np.ndarray]  # some rows of one column, in whatever type NumPy gives them
+
+
+@dataclass(frozen=True)
+class Frame:
+    series: Sequence[Series]
+    rows: int
+    names: Sequence[str] | None = None
+    flat: bool = False
+    floats: Callable[[], np.ndarray | None] = lambda: None  # all columns at once, where that is no copy
+
+    def matching(self, schema: Schema) -> "Frame":
+        """The model's inputs among these columns: by name if both sides have names."""
+        if self.names is None or not schema.named:
+            return self
+        order = [find(column.name, self.names, "x") for column in schema.inputs]
+        if order == list(range(len(self.series))):
+            return self
+        return Frame([self.series[index] for index in order], self.rows, flat=self.flat)
+
+    def describe(self, role: str) -> tuple[Column, ...]:
+        if not self.series:
+            raise InputError(f"{role} has no columns")
+        names = self.names or [column.name for column in numbered(role, len(self.series))]
+        if len(set(names)) < len(names):
+            raise InputError(f"two columns of {role} share a name; give each a name of its own")
+        columns = tuple(self._describe(*pair) for pair in zip(names, self.series, strict=True))
+        if role != "x" and any(column.origin for column in columns):
+            raise InputError(f"{role} holds dates or times, which can only be inputs; convert it to numbers")
+        return columns
+
+    def _describe(self, name: str, series: Series) -> Column:
+        head = _typed(series(slice(0, 1)), name, 0)
+        if self.rows == 0 or (head.dtype.kind not in "Mm" and not np.isnan(head[0])):
+            return Column(name)
+        return describe(name, _typed(series(slice(0, BATCH_BYTES // 8)), name, 0))
+
+    def read(self, columns: Sequence[Column], start: int, stop: int) -> Tensor:
+        values = np.empty((len(range(self.rows)[start:stop]), len(columns)), order="F")
+        for index, (column, series) in enumerate(zip(columns, self.series, strict=True)):
+            values[:, index] = to_numbers(_typed(series(slice(start, stop)), column.name, start), column)
+        return torch.from_numpy(values)
+
+
+def as_frame(data: Any) -> Frame | None:
+    """`data` as a frame, if it is one. A library that the user has not imported cannot have made it."""
+    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
+    if pandas and isinstance(data, pandas.DataFrame):
+        series = [_pandas_series(column) for _, column in data.items()]
+        return Frame(series, len(data), _names(data.columns), floats=lambda: _pandas_floats(data))
+    if pandas and isinstance(data, pandas.Series | pandas.Index):
+        frame = Frame([_pandas_series(data)], len(data), _names([data.name]), flat=True)
+    elif polars and isinstance(data, polars.DataFrame):
+        return Frame([_polars_series(column) for column in data], len(data), _names(data.columns))
+    elif polars and isinstance(data, polars.Series):
+        frame = Frame([_polars_series(data)], len(data), _names([data.name]), flat=True)
+    else:
+        return None
+    if str(data.dtype).lower() in ("float64", "float32"):
+        return replace(frame, floats=lambda: frame.series[0](slice(None))[:, None])
+    return frame
+
+
+def array_frame(array: np.ndarray, flat: bool) -> Frame:
+    return Frame([column.__getitem__ for column in array.T], len(array), flat=flat)
+
+
+def _names(labels: Sequence[Any]) -> list[str] | None:
+    """Labels such as pandas' default 0, 1, 2 are positions, not names."""
+    return (
+        [str(label) for label in labels] if any(isinstance(each, str) and each for each in labels) else None
+    )
+
+
+def _pandas_series(column: Any) -> Series:
+    values, dtype = column.array, column.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind != "O":
+        return column.to_numpy().__getitem__
+    if getattr(dtype, "tz", None) is not None:
+        return lambda rows: values[rows].tz_convert(None).to_numpy()
+    if dtype.kind in "fiub":
+        return lambda rows: values[rows].to_numpy(np.float64, na_value=np.nan)
+    if hasattr(values, "to_timestamp"):
+        return lambda rows: values[rows].to_timestamp().to_numpy()
+    return lambda rows: np.where(values[rows].isna(), np.array(None), values[rows].to_numpy(object))
+
+
+def _pandas_floats(frame: Any) -> np.ndarray | None:
+    head = frame.iloc[:1].to_numpy()
+    shared = head.dtype.kind == "f" and np.may_share_memory(head, frame.iloc[:1].to_numpy())
+    return frame.to_numpy() if shared else None
+
+
+def _polars_series(column: Any) -> Series:
+    return lambda rows: column[rows].to_numpy()
+
+
+def _typed(values: np.ndarray, name: str, start: int) -> np.ndarray:
+    """Numbers, dates or times, in a NumPy type of that kind."""
+    if np.ma.isMaskedArray(values):
+        values = np.ma.filled(values, "NaT" if values.dtype.kind in "Mm" else np.nan)
+    if values.dtype.kind in "fiubMm":
+        return values
+    plain = [_plain(value) for value in values.tolist()]
+    first = next((value for value in plain if value is not None), 0.0)
+    kind = type(first) if isinstance(first, np.datetime64 | np.timedelta64) else float
+    for row, value in enumerate(plain):
+        if value is not None and type(value) is not kind:
+            wanted = "a number" if kind is float else "a date or time like the rest"
+            raise InputError(f"row {start + row}, column {name!r}: {values[row]!r} is not {wanted}")
+    return np.array(plain, dtype=kind)
+
+
+def _plain(value: Any) -> Any:
+    """A Python object as a float, a NumPy date or duration, or None where it is missing."""
+    if value is getattr(sys.modules.get("pandas"), "NA", None) or value is None:
+        return None
+    if isinstance(value, np.timedelta64 | datetime.timedelta):
+        return np.timedelta64(value)
+    if isinstance(value, numbers.Real | decimal.Decimal | np.bool_):
+        return float(value) if value == value else None
+    if isinstance(value, datetime.datetime) and value.tzinfo is not None:
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+    if isinstance(value, datetime.date):
+        return np.datetime64(value) if value == value else None
+    if isinstance(value, datetime.time):
+        return np.timedelta64(
+            datetime.datetime.combine(datetime.date.min, value, None) - datetime.datetime.min
+        )
+    return value
