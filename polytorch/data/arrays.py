@@ -27,9 +27,13 @@ def as_source(x: Any, y: Any, weight: Any = None, *, log: str | Sequence[str] = 
     The inputs and targets named in `log` are replaced by their natural logarithms.
     """
     if y is None:
-        if isinstance(x, Source):
-            return x
-        raise InputError("y is missing: give the target values beside x")
+        if not isinstance(x, Source):
+            raise InputError("y is missing: give the target values beside x")
+        if weight is not None or log:
+            raise InputError(
+                "a source brings its own weights and logarithms; set them in its `data` settings"
+            )
+        return x
     inputs, targets = _block(x, "x"), _block(y, "y")
     weights = None if weight is None else _block(weight, "sample_weight")
     for role, block in (("y", targets), ("sample_weight", weights)):

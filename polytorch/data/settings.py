@@ -30,15 +30,15 @@ class SyntheticSettings(Settings):
 
     function: Literal["polynomial", "cubic", "sine", "runge", "friedman", "ishigami"] = "sine"
     """The noiseless target. `polynomial` has random coefficients."""
-    rows: int = Field(10_000, ge=1, le=10**15)
+    rows: int = Field(default=10_000, ge=1, le=10**15)
     """How many rows to draw. `1e6` is a million."""
-    inputs: int | None = Field(None, ge=1, le=1000)
+    inputs: int | None = Field(default=None, ge=1, le=1000)
     """How many inputs to draw: by default 5 for `friedman`, 3 for `ishigami` and 1 for the rest."""
     degree: Degree = 3
     """The total degree of the function `polynomial`."""
     distribution: Literal["uniform", "normal", "lognormal", "correlated"] = "uniform"
     """How inputs are drawn. `correlated` adds 0.8 times one more uniform variable to every input."""
-    noise: float = Field(0.1, ge=0)
+    noise: float = Field(default=0.1, ge=0)
     """The standard deviation of the normal noise on the target."""
     seed: Seed = 0
     """Decides the inputs, the noise and the random coefficients."""
@@ -74,9 +74,9 @@ class ReadSettings(Settings):
     """Whether the first line of the table names the columns."""
     names: Texts = ()
     """A name for each column, in place of the file's own."""
-    skip: int | None = Field(None, ge=0)
+    skip: int | None = Field(default=None, ge=0)
     """How many lines come before the table and its header."""
-    footer: int | None = Field(None, ge=0)
+    footer: int | None = Field(default=None, ge=0)
     """How many rows to leave out at the end, such as a row of totals. 0 keeps them all."""
     date_format: str | None = None
     """How dates are written, such as %d/%m/%Y or %m/%d/%Y %H:%M."""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,19 +18,23 @@ from polytorch.errors import InputError
 from polytorch.kernels.rows import Rows
 
 MAX_TERMS = 50_000
-CHUNK_VALUES = {"cpu": 2**18, "cuda": 2**22}
+CHUNK_VALUES = {"cpu": 2**17, "cuda": 2**22}
 GPU_VALUES = 10**8  # smaller sets are drawn on the CPU, so that every device fits the same rows
 
 Coefficients = dict[tuple[int, ...], float]
+Values = Any  # NumPy arrays on the CPU, where torch's threads would fight ours; tensors elsewhere
 
-# These take one input per row of x, and work value by value: a row's bits never depend on its neighbours.
-FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "sine": lambda x: torch.sin(2 * reduce(torch.add, x)),
-    "runge": lambda x: 1 / (1 + 25 * reduce(torch.add, x * x)),
-    "friedman": lambda x: (
-        10 * torch.sin(math.pi * x[0] * x[1]) + 20 * (x[2] - 0.5) ** 2 + 10 * x[3] + 5 * x[4]
-    ),
-    "ishigami": lambda x: torch.sin(x[0]) * (1 + 0.1 * (x[2] ** 2) ** 2) + 7 * torch.sin(x[1]) ** 2,
+
+def _sin(x: Values) -> Values:
+    return x.sin() if isinstance(x, Tensor) else np.sin(x)
+
+
+# These take one input per row of x.
+FUNCTIONS: dict[str, Callable[[Values], Values]] = {
+    "sine": lambda x: _sin(2 * sum(x)),
+    "runge": lambda x: 1 / (1 + 25 * sum(x * x)),
+    "friedman": lambda x: 10 * _sin(math.pi * x[0] * x[1]) + 20 * (x[2] - 0.5) ** 2 + 10 * x[3] + 5 * x[4],
+    "ishigami": lambda x: _sin(x[0]) * (1 + 0.1 * (x[2] ** 2) ** 2) + 7 * _sin(x[1]) ** 2,
 }
 DOMAINS = {"friedman": (0.0, 1.0), "ishigami": (-math.pi, math.pi)}
 
@@ -42,8 +46,8 @@ class Nested:
     constant: float = 0.0
     factors: dict[int, "Nested"] = field(default_factory=dict)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        total = torch.full_like(x[0], self.constant)
+    def __call__(self, x: Values) -> Values:
+        total = 0 * x[0] + self.constant
         for index, inner in self.factors.items():
             total += x[index] * (inner(x) if inner.factors else inner.constant)
         return total
@@ -75,43 +79,48 @@ class Synthetic(Source):
     def read(self, start: int, stop: int) -> Rows:
         size, stop = self._chunk_rows, max(min(stop, self.span), start)
         dtype = getattr(torch, self.settings.dtype)
-        x = torch.empty(self.settings.width, stop - start, dtype=dtype, device=self.device).T
-        y = x.new_empty(stop - start, 1)
+        columns = torch.empty(1 + self.settings.width, stop - start, dtype=dtype, device=self.device)
+        out: Values = columns if columns.is_cuda else columns.numpy()
 
-        firsts = range(start // size * size, stop, size)
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for first, draws in zip(firsts, pool.map(self._draw, firsts), strict=True):
-                draws = draws[:, max(start - first, 0) : stop - first]
-                place = slice(max(first - start, 0), first + size - start)
-                x[place] = self._inputs(draws[1:]).T
-                y[place] = self.truth(x[place]) + self.settings.noise * draws[0, :, None]
-        return Rows(x, y)
+        def fill(first: int) -> None:
+            taken = slice(max(start - first, 0), stop - first)
+            out[:, max(first - start, 0) : first + size - start] = self._chunk(first)[:, taken]
 
-    def _draw(self, first: int) -> Tensor:
-        """The chunk that starts at row `first`: standard normal noise, then standard draws for the inputs."""
+        with ThreadPoolExecutor(1 if columns.is_cuda else torch.get_num_threads()) as pool:
+            list(pool.map(fill, range(start // size * size, stop, size)))
+        return Rows(columns[1:].T, columns[:1].T)
+
+    def _chunk(self, first: int) -> Values:
+        """The target and then the inputs of the chunk that starts at row `first`."""
         settings = self.settings
-        seed = np.random.SeedSequence(settings.seed, spawn_key=(first,))
-        count = 1 + settings.width + (settings.distribution == "correlated")
-        draws = torch.empty(count, self._chunk_rows, dtype=torch.float64, device=self.device)
-        normal = count if settings.distribution in ("normal", "lognormal") else 1
-        if draws.is_cuda:
-            generator = torch.Generator(self.device).manual_seed(int(seed.generate_state(1, np.uint64)[0]))
-            draws[:normal].normal_(generator=generator)
-            draws[normal:].uniform_(generator=generator)
-        else:  # NumPy's generators are several times faster than torch's, and release the interpreter
-            random = np.random.Generator(np.random.SFC64(seed))
-            random.standard_normal(out=draws[:normal].numpy())
-            random.random(out=draws[normal:].numpy())
-        return draws
+        draws = self._draw(np.random.SeedSequence(settings.seed, spawn_key=(first,)))
+        target, inputs = draws[0], draws[1:]
+        if settings.distribution == "lognormal":
+            inputs[:] = inputs.exp() if isinstance(inputs, Tensor) else np.exp(inputs)
+        elif settings.distribution != "normal":
+            low, high = DOMAINS.get(settings.function, (-1.0, 1.0))
+            inputs *= high - low
+            inputs += low
+        if settings.distribution == "correlated":
+            inputs[:-1] += 0.8 * inputs[-1]
+        target *= settings.noise
+        target += self._function(inputs[: settings.width])
+        return draws[: 1 + settings.width]
 
-    def _inputs(self, draws: Tensor) -> Tensor:
-        if self.settings.distribution == "normal":
-            return draws
-        if self.settings.distribution == "lognormal":
-            return draws.exp_()
-        low, high = DOMAINS.get(self.settings.function, (-1.0, 1.0))
-        draws.mul_(high - low).add_(low)
-        return draws if self.settings.distribution == "uniform" else draws[:-1].add_(0.8 * draws[-1])
+    def _draw(self, seed: np.random.SeedSequence) -> Values:
+        """Standard normal noise, then standard normal or uniform values for the inputs."""
+        distribution = self.settings.distribution
+        shape = (1 + self.settings.width + (distribution == "correlated"), self._chunk_rows)
+        normal = shape[0] if distribution in ("normal", "lognormal") else 1
+        if self.device.type == "cuda":
+            generator = torch.Generator(self.device).manual_seed(int(seed.generate_state(1, np.uint64)[0]))
+            tensor = torch.rand(shape, generator=generator, dtype=torch.float64, device=self.device)
+            tensor[:normal].normal_(generator=generator)
+            return tensor
+        random, draws = np.random.Generator(np.random.SFC64(seed)), np.empty(shape)
+        random.standard_normal(out=draws[:normal])
+        random.random(out=draws[normal:])
+        return draws
 
 
 def _plant(settings: SyntheticSettings) -> Coefficients | None:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 
 import duckdb
 import numpy as np
@@ -34,13 +34,14 @@ MOMENT = re.compile(
 
 DAYS = [f"%d{mark}%m{mark}{year}" for mark in "/-." for year in ("%Y", "%y")]
 DAYS += [f"%m{mark}%d{mark}{year}" for mark in "/-" for year in ("%Y", "%y")]
-DAYS += ["%Y/%m/%d", "%Y.%m.%d", "%Y-%m", "%d-%b-%Y", "%d-%b-%y", "%Y-%m-%d"]
+DAYS += ["%Y/%m/%d", "%Y.%m.%d", "%Y-%m", "%d-%b-%Y", "%d-%b-%y", "%Y-%m-%d", "%y-%m-%d"]
 DAYS += [
     form.replace("%b", month)
     for form in ("%d %b %Y", "%b %d, %Y", "%b %d %Y", "%b %Y")
     for month in ("%b", "%B")
 ]
 TIMES = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%H.%M.%S", "%I:%M:%S %p", "%I:%M %p")
+ANTIQUITY = int(np.datetime64("1000-01-01", "us").astype(np.int64))
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class Spelling:
         bare = f"trim({cell}, {literal(SPACES + chr(9))})"
         missing = f"{cell} IS NULL OR list_contains({literals(markers)}, lower({bare}))"
         if self.kind != "number":
-            return f"CASE WHEN {missing} THEN 'NaN'::DOUBLE ELSE {self._microseconds(bare)} END"
+            slow = f"CASE WHEN {missing} THEN 'NaN'::DOUBLE ELSE {self._microseconds(bare)} END"
+            return f"coalesce({self._microseconds(cell)}, {slow})"
         quick = cell if self.decimal == "." else f"replace(replace({cell}, '.', '?'), ',', '.')"
         signed = f"replace(lower({bare}), '−', '-')"
         joined = f"regexp_replace({signed}, {literal(THOUSANDS[self.decimal])}, '', 'g')"
@@ -76,7 +78,7 @@ class Spelling:
             has_zone = f"regexp_matches({cell}, ':[0-9.]+ ?[-+A-Za-z]')"
             moment = f"CASE WHEN {has_zone} THEN {zoned} ELSE TRY_CAST({cell} AS TIMESTAMP) END"
         # %Y would take the 24 of 01/02/24 for a year in antiquity.
-        return f"nullif(greatest(epoch_us(coalesce({moment}, DATE '1000-01-01')), {ANTIQUITY}), {ANTIQUITY})"
+        return f"nullif(greatest(epoch_us({moment}), {ANTIQUITY}), {ANTIQUITY})"
 
     def typed(self, doubles: np.ndarray) -> np.ndarray:
         """What `sql` gave, in the NumPy type of its kind."""
@@ -98,7 +100,6 @@ class Spelling:
         )
 
 
-ANTIQUITY = int(np.datetime64("1000-01-01", "us").astype(np.int64))
 ISO = Spelling("date")
 
 
@@ -170,8 +171,9 @@ class Speller:
         if not spellings or not cells:
             return []
         expressions = [spelling.sql("cell", self.markers) for spelling in spellings]
+        lines = literal("\n".join(" ".join(cell.replace("\0", "?").split()) for cell in cells))
         try:
-            found = fetch(self.database, expressions, f"FROM unnest({literals(cells)}) AS sample(cell)")
+            found = fetch(self.database, expressions, f"FROM unnest(split({lines}, chr(10))) AS sample(cell)")
         except duckdb.InvalidInputException:
             raise InputError(
                 f"`date_format` {self.reading.date_format!r} is not a form like %d/%m/%Y"
@@ -183,34 +185,37 @@ class Speller:
     def _decimal(self, position: int, name: str) -> str:
         """The mark that this column's cells bear out or, failing that, the other columns' cells."""
         own = self.samples[position]
-        if votes := _votes(_spread(own)):
-            return votes.most_common(1)[0][0]
-        doubtful = next(
-            (cell for cell in own if "," in cell or (self.points_may_group and "." in cell)), None
-        )
-        if doubtful is None and not self.points_may_group:
+        if mark := _usual_mark(_spread(own)) or _usual_mark(own):
+            return mark
+        doubtful = next((cell for cell in own if ("," in cell or "." in cell) and is_number(cell)), None)
+        if doubtful is None:
+            return "," if self._marks == {","} else "."
+        foreign = "," in doubtful or self.points_may_group
+        if self._marks == {"."} or not (self._marks or foreign):
             return "."
-        if votes := _votes([cell for sample in self.samples for cell in _spread(sample)]):
-            return votes.most_common(1)[0][0]
-        if doubtful is None or not is_number(doubtful):
-            return "."
+        if self._marks == {","} and foreign:
+            return ","
         raise InputError(
             f"column {name!r}: {doubtful!r} can be read in two ways; set `decimal` to '.' or ','"
         )
 
+    @cached_property
+    def _marks(self) -> set[str]:
+        return {mark for sample in self.samples if (mark := _usual_mark(_spread(sample)))}
 
-def _votes(cells: Sequence[str]) -> Counter[str]:
-    """For each decimal mark, how many cells are numbers with it alone."""
+
+def _usual_mark(cells: Sequence[str]) -> str | None:
+    """The commoner decimal mark among the cells that are numbers with just one of the two."""
     marked = (cell.replace("−", "-") for cell in cells if "." in cell or "," in cell)
     fitting = ([mark for mark, pattern in NUMBERS.items() if pattern.fullmatch(cell)] for cell in marked)
-    return Counter(marks[0] for marks in fitting if len(marks) == 1)
+    votes = Counter(marks[0] for marks in fitting if len(marks) == 1)
+    return max(votes, key=votes.__getitem__, default=None)
 
 
 def _spread(cells: Sequence[str]) -> Sequence[str]:
     return cells[:: len(cells) // 300 + 1]
 
 
-@cache
 def _dated(form: str) -> Spelling:
     """Dates in this form, each with or without a time of day."""
     if not re.search("%[yY]", form):

@@ -17,7 +17,7 @@ def connect() -> duckdb.DuckDBPyConnection:
             "threads": torch.get_num_threads(),
         }
     )
-    database.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
+    database.execute("SET GLOBAL TimeZone = 'UTC'")
     return database
 
 
@@ -37,6 +37,7 @@ def fetch(database: duckdb.DuckDBPyConnection, expressions: Sequence[str], rest:
     """One array for each expression, masked where it is NULL. Any thread may call this."""
     chosen = ", ".join(f'{expression} AS "#{index}"' for index, expression in enumerate(expressions))
     with database.cursor() as cursor:
+        cursor.execute("SET enable_progress_bar = false")
         return [
             np.asanyarray(each) for each in cursor.execute(f"SELECT {chosen} {rest}").fetchnumpy().values()
         ]

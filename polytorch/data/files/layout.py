@@ -3,6 +3,7 @@
 import csv
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,18 +41,24 @@ class Layout:
 def split(lines: Iterable[str], separator: str, first_line: int) -> Iterator[Record]:
     """The records in `lines`. A comment is one cell, so that a quote in it opens nothing."""
 
+    taken: list[str] = []
+
     def prepared() -> Iterator[str]:
         for line in lines:
-            if line.startswith("# "):
-                yield '"' + line.rstrip("\n").replace('"', '""') + '"\n'
-            else:
-                yield line.replace("\t", SPACE).strip() + "\n" if separator == SPACE else line
+            if line.startswith("# ") and not taken:
+                line = '"' + line.rstrip("\n").replace('"', '""') + '"\n'
+            taken.append(line.replace("\t", SPACE).strip() + "\n" if separator == SPACE else line)
+            yield taken[-1]
 
-    reader = csv.reader(prepared(), delimiter=separator, skipinitialspace=True)
-    line = first_line
-    for cells in reader:
-        yield Record(line, [cell.strip() for cell in cells])
-        line = first_line + reader.line_num
+    try:
+        for cells in csv.reader(prepared(), delimiter=separator, skipinitialspace=True):
+            if len(taken) > 1:  # a stray quote would swallow rows, so a record of several lines must be exact
+                next(csv.reader(taken, delimiter=separator, skipinitialspace=True, strict=True))
+            yield Record(first_line, [cell.strip() for cell in cells])
+            first_line += len(taken)
+            taken.clear()
+    except csv.Error:
+        raise csv.Error(f"line {first_line} has a quote that is not closed, or a huge cell") from None
 
 
 def is_comment(record: Record, fields: int) -> bool:
@@ -68,8 +75,8 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
     separator = {"tab": "\t", "space": SPACE}.get(str(reading.separator), reading.separator)
     if separator is None:
         usable = [each for each in SEPARATORS if each != reading.decimal] + [","] * (reading.decimal == ",")
-        separator = max(usable, key=lambda each: _merit(lines[skip:], each, reading))
-    records = _top(lines[skip:], separator, skip + 1)
+        separator = max(usable, key=lambda each: _merit(lines[skip:], each))
+    records = list(_top(lines[skip:], separator, skip + 1))
     fields = _usual_length(records)
     rows = [record for record in records if not is_comment(record, fields)]
     if not rows:
@@ -101,17 +108,15 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
     return Layout(separator, fields, width, names or None, first_line, valued)
 
 
-def _top(lines: Iterable[str], separator: str, first_line: int) -> list[Record]:
+def _top(lines: Iterable[str], separator: str, first_line: int) -> Iterator[Record]:
     """The first records that are not blank."""
-    records: list[Record] = []
     remaining = EXAMINED_ROWS
     for record in split(lines, separator, first_line):
         if any(record.cells):
-            records.append(record)
+            yield record
             remaining -= not record.cells[0].startswith("#")
         if remaining == 0:
-            break
-    return records
+            return
 
 
 def _usual_length(records: Sequence[Record]) -> int:
@@ -123,12 +128,11 @@ def _usual_length(records: Sequence[Record]) -> int:
     return max(lengths, key=lambda length: (lengths[length], length), default=0)
 
 
-def _merit(lines: Sequence[str], separator: str, reading: ReadSettings) -> tuple[bool, bool, int, bool]:
+def _merit(lines: Sequence[str], separator: str) -> tuple[bool, bool, int, bool]:
     """Higher for a separator that leaves whole numbers. Spaces also occur within cells, so they rank last."""
-    try:
-        records = _top(lines, separator, 1)
-    except csv.Error:  # with the wrong separator, a quote may never close
-        return False, False, -1, False
+    records: list[Record] = []
+    with suppress(csv.Error):  # with the wrong separator, a quote may never close
+        records.extend(_top(lines, separator, 1))
     length = _usual_length(records)
     rows = [record.cells[:20] for record in records if len(record.cells) == length > 1]
     counts = [sum(map(is_number, cells)) for cells in rows]

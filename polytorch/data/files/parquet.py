@@ -3,8 +3,10 @@
 import bisect
 import glob
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import numpy as np
@@ -21,8 +23,11 @@ from polytorch.errors import InputError
 
 SUFFIXES = (".parquet", ".pq")
 SAMPLE_ROWS = 10_000
-KINDS: dict[str, Kind] = {"DATE": "date", "TIMESTAMP": "date", "TIME": "time", "INTERVAL": "time"}
-NUMERIC = ("DOUBLE", "FLOAT", "DECIMAL", "BOOLEAN", "INTEGER", "INT")
+KINDS: dict[str, Kind] = {
+    r"DOUBLE|FLOAT|BOOLEAN|DECIMAL\(.*\)|INTEGER|UINTEGER|\w+INT": "number",
+    r"DATE|TIMESTAMP[\w ]*": "date",
+    r"INTERVAL|TIME(_NS)?": "time",
+}
 
 
 class ParquetTable(Table):
@@ -36,10 +41,16 @@ class ParquetTable(Table):
         self.starts = list(itertools.accumulate(map(int, counts), initial=0))
         self.everything = self._scan(self.files, "union_by_name = true")
         fields, types = self._fetch(["column_name", "column_type"], f"FROM (DESCRIBE FROM {self.everything})")
-        self.cells, self.types = list(map(identifier, fields)), [each.split("(")[0] for each in types]
+        # Folders called key=value are columns, but only those within the data set.
+        outer = [
+            part.partition("=")[0] for part in path.absolute().parts if re.fullmatch(r".+=[^*?[]*", part)
+        ]
+        inner = ~np.isin(fields, outer if self.partitioned else [])
+        fields, self.types = fields[inner], list(types[inner])
+        self.cells = list(map(identifier, fields))
         self.width = len(fields)
         self.names = given_names(reading.names, self.width, self.label) or list(fields)
-        texts = [
+        texts: list[Any] = [
             self._head(at, cell) if self.types[at] == "VARCHAR" else [] for at, cell in enumerate(self.cells)
         ]
         self.speller = Speller(self.database, texts, reading)
@@ -48,7 +59,7 @@ class ParquetTable(Table):
         stored = self.types[position]
         if stored == "VARCHAR":
             return self.speller.kind(position)
-        return "number" if stored.endswith(NUMERIC) else KINDS.get(stored.replace("_", " ").split()[0])
+        return next((kind for pattern, kind in KINDS.items() if re.fullmatch(pattern, stored)), None)
 
     def sample(self, position: int) -> np.ndarray:
         if self.types[position] == "VARCHAR":
@@ -91,7 +102,8 @@ class ParquetTable(Table):
             return spelling, spelling.sql(cell, self.speller.markers)
         if kind is None:
             raise InputError(f"column {name!r} of {self.label} holds {self.types[position]}, not numbers")
-        return Spelling(kind), f"coalesce({cell if kind == 'number' else f'epoch_us({cell})'}::DOUBLE, 'NaN')"
+        value = {"number": cell, "date": f"epoch_us({cell}::TIMESTAMP)", "time": f"epoch_us({cell})"}[kind]
+        return Spelling(kind), f"coalesce({value}::DOUBLE, 'NaN')"
 
     def _head(self, position: int, expression: str) -> np.ndarray:
         rest = f"FROM {self.everything} WHERE {self.cells[position]} IS NOT NULL LIMIT {SAMPLE_ROWS}"

@@ -48,7 +48,9 @@ def select_for_training(table: Table, settings: DataSettings) -> Selection:
         flat=len(targets) == 1,
         missing_values=settings.missing_values,
     )
-    return Selection(schema, positions, columns, numbers_among(settings.missing_values), training=True)
+    unused = [] if settings.inputs else [each for each in range(table.width) if each not in positions]
+    passed_over = list(filter(table.starts_empty, unused))
+    return Selection(schema, positions, columns, numbers_among(settings.missing_values), True, passed_over)
 
 
 def select_for_prediction(table: Table, schema: Schema, reading: ReadSettings) -> Selection:

@@ -7,6 +7,7 @@ import weakref
 import torch
 from torch import Tensor
 
+from polytorch.data.source import BATCH_BYTES
 from polytorch.errors import InputError
 
 
@@ -15,7 +16,7 @@ class Spill:
 
     def __init__(self, width: int) -> None:
         self.width, self.rows = width, 0
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the source does)
+        self._file = tempfile.SpooledTemporaryFile(BATCH_BYTES)  # noqa: SIM115 (it lives with the source)
         self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
 

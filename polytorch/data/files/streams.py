@@ -20,20 +20,25 @@ from polytorch.errors import InputError
 
 HEAD_CHARACTERS = 2**20
 BLOCK_CHARACTERS = 2**23
+PIECE_CHARACTERS = 2**18
 TAIL_LINES = 10
 MAX_LINE = 2**21
 MAX_QUOTED_LINES = 1000
+READING_ERRORS = (OSError, EOFError, UnicodeError, csv.Error, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
 @dataclass(frozen=True)
 class Block:
-    text: str
+    data: bytes  # UTF-8
     first_line: int
     lines: int
     last: bool = False
 
-    def each_line(self) -> Iterator[str]:
-        return io.StringIO(self.text)
+    def pieces(self, label: str) -> Iterator["Block"]:
+        stream, line = io.StringIO(self.data.decode()), self.first_line
+        while text := read_lines(stream, PIECE_CHARACTERS, label):
+            yield (piece := _block(text, line))
+            line += piece.lines
 
 
 def _open_zip(path: Path) -> Any:
@@ -64,10 +69,8 @@ def open_text(path: Path, encoding: str) -> TextIO:
 def reading_errors(label: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+    except READING_ERRORS as error:
         raise InputError(f"cannot read {label}: {getattr(error, 'strerror', None) or error}") from None
-    except csv.Error as error:
-        raise InputError(f"cannot read {label}: {error}; look for a quote that is never closed") from None
 
 
 def read_lines(stream: TextIO, characters: int, label: str) -> str:
@@ -93,14 +96,17 @@ def blocks(stream: TextIO, text: str, first_line: int, footer: int, label: str) 
         yield (block := _block(text, first_line))
         text, first_line = following, first_line + block.lines
     cut = len(text.rstrip(' \t\n,;|"'))
-    for _ in range(2 * footer + TAIL_LINES):
+    for taken in range(2 * footer + TAIL_LINES + MAX_QUOTED_LINES):
         cut = max(text.rfind("\n", 0, cut), 0)
-    if cut and text.count('"', cut) % 2 == 0:
+        if cut == 0 or (taken >= 2 * footer + TAIL_LINES and text.count('"', cut) % 2 == 0):
+            break
+    if cut:
         yield (block := _block(text[: cut + 1], first_line))
         text, first_line = text[cut + 1 :], first_line + block.lines
-    yield Block(text, first_line, text.count("\n"), last=True)
+    yield Block(text.encode(), first_line, text.count("\n"), last=True)
 
 
 def _block(text: str, first_line: int) -> Block:
-    newlines = np.frombuffer(text.encode(), np.uint8) == ord("\n")  # several times faster than str.count
-    return Block(text, first_line, int(np.count_nonzero(newlines)))
+    data = text.encode()
+    lines = np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))  # several times faster than count()
+    return Block(data, first_line, int(lines))

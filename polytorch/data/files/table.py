@@ -29,6 +29,7 @@ class Selection:
     columns: Sequence[Column]
     missing_numbers: Sequence[float]
     training: bool
+    passed_over: Sequence[int] = ()  # left out of the default inputs only because they start empty
 
     def encode(self, raw: Iterable[np.ndarray], rows: int, locate: Locate) -> Tensor:
         """The file's values, a column at a time, as a (rows, columns) matrix of what the model sees."""
@@ -78,6 +79,10 @@ class Table(ABC):
     @abstractmethod
     def kind(self, position: int) -> Kind | None:
         """What most of a column's values are, or None for text."""
+
+    def starts_empty(self, position: int) -> bool:
+        """Whether `kind` had no values to judge by."""
+        return False
 
     @abstractmethod
     def sample(self, position: int) -> np.ndarray:

@@ -9,6 +9,7 @@ import csv
 import io
 import re
 import uuid
+from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,7 +24,7 @@ from torch import Tensor
 
 from polytorch.data.columns import Kind
 from polytorch.data.files import streams
-from polytorch.data.files.cells import Speller, Spelling
+from polytorch.data.files.cells import Speller, Spelling, is_number
 from polytorch.data.files.database import connect, fetch, literal
 from polytorch.data.files.layout import SPACE, Record, find_layout, is_comment, split
 from polytorch.data.files.spill import Spill
@@ -43,16 +44,16 @@ class TextTable(Table):
     def __init__(self, label: str, stream: TextIO, reading: ReadSettings, wanted: Sequence[str]) -> None:
         self.label, self.stream, self.reading = label, stream, reading
         head = streams.read_lines(stream, streams.HEAD_CHARACTERS, label)
-        if "\0" in head[:1000]:
-            raise InputError(f"{label} is not {reading.encoding} text; set `encoding`, perhaps to utf-16")
+        if 10 * head.count("\0") > len(head):
+            raise InputError(f"{label} is not text as it stands; set `encoding`, perhaps to utf-16")
         lines = list(io.StringIO(head))
         self.layout = layout = find_layout(lines, label, reading, wanted)
         self.width, self.names = layout.width, layout.names
         body = lines[layout.first_line - 1 :]
         records = split(body, layout.separator, layout.first_line)
         rows = [row.cells for row in records if any(row.cells) and not is_comment(row, layout.fields)]
-        self.head, self.whole = "".join(body), len(head) < streams.HEAD_CHARACTERS
-        rows = rows[: len(rows) - (reading.footer or 0)] if self.whole else rows
+        self.head = "".join(body)
+        rows = rows[: len(rows) - (reading.footer or 0)]
         samples = [[cells[each] for cells in rows if each < len(cells)] for each in range(self.width)]
         self.database, self.memory = connect(), MemoryFileSystem()
         self.database.register_filesystem(self.memory)
@@ -60,6 +61,9 @@ class TextTable(Table):
 
     def kind(self, position: int) -> Kind | None:
         return self.speller.kind(position)
+
+    def starts_empty(self, position: int) -> bool:
+        return not self.speller.samples[position]
 
     def sample(self, position: int) -> np.ndarray:
         return self.speller.moments(position)
@@ -82,54 +86,64 @@ class TextTable(Table):
         spellings = [self.speller.spelling(position, column.name) for position, column in pairs]
         threads = min(torch.get_num_threads(), MAX_THREADS)
         self.database.execute("SET threads = 1")
-        pending: deque[Future[Parsed]] = deque()
+        pending: deque[Future[list[Parsed]]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             footer = self.reading.footer or 0
             for block in streams.blocks(self.stream, self.head, self.layout.first_line, footer, self.label):
                 pending.append(pool.submit(self._parse, block, selection, spellings))
                 if len(pending) > threads:
-                    yield pending.popleft().result()
-            yield from (future.result() for future in pending)
+                    yield from pending.popleft().result()
+            for future in pending:
+                yield from future.result()
 
-    def _parse(self, block: Block, selection: Selection, spellings: Sequence[Spelling]) -> Parsed:
+    def _parse(
+        self, block: Block, selection: Selection, spellings: Sequence[Spelling], whole: bool = True
+    ) -> list[Parsed]:
         pairs = list(zip(selection.positions, spellings, strict=True))
         expressions = [spelling.sql(f"c{position}", self.speller.markers) for position, spelling in pairs]
         lines: Sequence[int] = range(block.first_line, block.first_line + block.lines)
-        columns = self._parse_plain(block, expressions)
+        columns = self._parse_plain(block, expressions, selection.passed_over)
+        if columns is None and whole and not block.last:  # tidy only the pieces that need it
+            pieces = block.pieces(self.label)
+            return [each for piece in pieces for each in self._parse(piece, selection, spellings, False)]
         if columns is None:
             records = self._tidy(block, selection)
-            lines = [record.line for record in records]
+            lines = array("q", [record.line for record in records])
             text = io.StringIO()
             writer = csv.writer(text, lineterminator="\n")  # a last field keeps a row of one empty cell alive
             writer.writerows([*record.cells[: self.width], "."] for record in records)
-            columns = self._query(text.getvalue(), ",", self.width + 1, expressions)
+            columns = self._query(text.getvalue().encode(), ",", self.width + 1, expressions)
             faults = np.array([np.ma.getmaskarray(column) for column in columns]).T
             for row, index in np.argwhere(faults)[:1]:
                 cell = records[row].cells[selection.positions[index]]
                 raise spellings[index].complaint(self._place(lines[row]), selection.columns[index].name, cell)
         raw = (spelling.typed(np.asarray(each)) for spelling, each in zip(spellings, columns, strict=True))
-        return selection.encode(raw, len(lines), lambda row: self._place(lines[row])), lines
+        return [(selection.encode(raw, len(lines), lambda row: self._place(lines[row])), lines)]
 
-    def _parse_plain(self, block: Block, expressions: Sequence[str]) -> list[np.ndarray] | None:
+    def _parse_plain(
+        self, block: Block, expressions: Sequence[str], empty: Sequence[int]
+    ) -> list[np.ndarray] | None:
         """The columns, if every line of the block is one full row that reads without a fault."""
-        text, layout = block.text, self.layout
-        if block.last or not text or layout.fields < self.width or ("#" in text and "\n#" in "\n" + text):
+        text, layout = block.data, self.layout
+        if block.last or not text or layout.fields < self.width or (b"#" in text and b"\n#" in b"\n" + text):
             return None
-        if layout.separator == SPACE and ("  " in text or "\t" in text):
+        if layout.separator == SPACE and (b"  " in text or b"\t" in text):
             return None
-        spare = " AND ".join(f"c{each} IS NULL" for each in range(self.width, layout.fields)) or "true"
+        vacant = [f"c{each} IS NULL" for each in range(self.width, layout.fields)]
+        vacant += [f"NOT regexp_matches(coalesce(c{each}, ''), '[0-9]')" for each in empty]
+        where = "WHERE " + " AND ".join(["true", *vacant])
         with suppress(duckdb.InvalidInputException, duckdb.ConversionException):
-            columns = self._query(text, layout.separator, layout.fields, expressions, f"WHERE {spare}")
+            columns = self._query(text, layout.separator, layout.fields, expressions, where)
             if len(columns[0]) != block.lines or any(map(np.ma.is_masked, columns)):
                 return None
-            gaps = np.isnan(columns[0]).any() and re.search(r'(?m)^[ \t,;|"]*\n', text)
+            gaps = np.isnan(columns[0]).any() and re.search(rb'(?m)^[ \t,;|"]*\n', text)
             return None if gaps else columns
         return None
 
     def _tidy(self, block: Block, selection: Selection) -> list[Record]:
         """The block's rows, each of full width, without comments, empty rows or the footer."""
         records = []
-        for record in split(block.each_line(), self.layout.separator, block.first_line):
+        for record in split(io.StringIO(block.data.decode()), self.layout.separator, block.first_line):
             # A prediction is owed to a row whose every value is missing, but not to a gap between rows.
             owed = not selection.training and len(record.cells) >= self.width - (self.width == 1)
             if (owed or any(record.cells)) and not is_comment(record, self.layout.fields):
@@ -144,6 +158,12 @@ class TextTable(Table):
             if len(record.cells) != self.width:
                 self._check_length(record, selection)
                 record.cells.extend([""] * (self.width - len(record.cells)))
+            late = (record.cells[each] for each in selection.passed_over)
+            if any(is_number(cell) and cell not in self.speller.markers for cell in late):
+                raise InputError(
+                    f"{self._place(record.line)} has a number in a column that is empty at the top; "
+                    "list the columns to use in `inputs`"
+                )
         return records
 
     def _check_length(self, record: Record, selection: Selection) -> None:
@@ -157,16 +177,19 @@ class TextTable(Table):
             )
 
     def _refuse_summary(self, records: Sequence[Record]) -> None:
-        labelled = [any(map(SUMMARY.fullmatch, record.cells)) for record in records]
+        def is_label(cell: str, column: Sequence[str]) -> bool:
+            return SUMMARY.fullmatch(cell) is not None and column.count(cell) < 2  # not a category
+
+        labelled = [any(map(is_label, record.cells, self.speller.samples)) for record in records]
         if any(labelled) and (first := labelled.index(True)) >= max(len(records) - 4, 1):
             raise _totals_error(self._place(records[first].line), len(records) - first)
 
     def _query(
-        self, text: str, separator: str, fields: int, expressions: Sequence[str], where: str = ""
+        self, data: bytes, separator: str, fields: int, expressions: Sequence[str], where: str = ""
     ) -> list[np.ndarray]:
-        if not text:
+        if not data:
             return [np.empty(0) for _ in expressions]
-        name, data = f"memory:///{uuid.uuid4().hex}", text.encode()
+        name = f"memory:///{uuid.uuid4().hex}"
         size = len(data) + 1024
         columns = ", ".join(f"c{each}: 'VARCHAR'" for each in range(fields))
         table = f"""FROM read_csv(

@@ -20,14 +20,11 @@ def open_sheet(path: Path, reading: ReadSettings, wanted: Sequence[str]) -> io.S
     try:
         with path.open("rb") as file:
             workbook = CalamineWorkbook.from_filelike(file)
-        sheet = workbook.get_sheet_by_name(_choose(workbook, path, reading.sheet, wanted))
+        sheet = _cells(workbook, _choose(workbook, path, reading.sheet, wanted))
     except CalamineError as error:
         raise InputError(f"{path} is not a readable workbook: {error}") from None
     text = io.StringIO()
-    rows = (
-        [_text(cell, reading.decimal or ".") for cell in row]
-        for row in sheet.to_python(skip_empty_area=False)
-    )
+    rows = ([_text(cell, reading.decimal or ".") for cell in row] for row in sheet)
     csv.writer(text, lineterminator="\n").writerows(rows)
     text.seek(0)
     return text
@@ -39,7 +36,7 @@ def _choose(workbook: CalamineWorkbook, path: Path, chosen: str | None, wanted: 
     if chosen is not None:
         found = [name for name in names if fold(name) == fold(chosen)]
     elif len(found := names) > 1:
-        tops = {name: workbook.get_sheet_by_name(name).to_python(nrows=EXAMINED_ROWS) for name in names}
+        tops = {name: _cells(workbook, name, EXAMINED_ROWS) for name in names}
         cells = {
             name: {fold(_text(cell, ".")) for row in top for cell in row} for name, top in tops.items() if top
         }
@@ -49,6 +46,11 @@ def _choose(workbook: CalamineWorkbook, path: Path, chosen: str | None, wanted: 
             f"set `sheet` to the sheet of {path} that holds the table: {', '.join(map(repr, names))}"
         )
     return found[0]
+
+
+def _cells(workbook: CalamineWorkbook, name: str, rows: int | None = None) -> list[list[Any]]:
+    sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)
+    return sheet.to_python(skip_empty_area=False, nrows=rows)
 
 
 def _text(cell: Any, decimal: str) -> str:

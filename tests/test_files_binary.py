@@ -1,0 +1,155 @@
+"""Parquet, .npy and workbooks."""
+
+import datetime
+import zipfile
+
+import numpy as np
+import polars as pl
+import pytest
+
+from polytorch.data.files import open_inputs, table
+from polytorch.data.schema import Column
+from polytorch.errors import InputError
+from tests.test_files import open_path, values
+
+DATA = np.random.default_rng(0).normal(size=(100, 3))
+FRAME = pl.DataFrame(DATA, schema=["a", 'it\'s "b"', "y"])
+
+
+@pytest.fixture(params=["resident", "streamed"])
+def either_size(request, monkeypatch):
+    if request.param == "streamed":
+        monkeypatch.setattr(table, "RESIDENT_BYTES", 0)
+
+
+@pytest.mark.usefixtures("either_size")
+def test_parquet_files_folders_and_patterns(tmp_path):
+    folder = tmp_path / "parts"
+    (folder / "_temporary").mkdir(parents=True)
+    FRAME[:30].write_parquet(folder / "0's [a]*.parquet", row_group_size=7)
+    FRAME[:0].write_parquet(folder / "1.parquet")
+    FRAME[30:, ::-1].write_parquet(folder / "2.parquet", row_group_size=7)
+    FRAME.write_parquet(folder / "_temporary" / "3.parquet")
+    assert (values(open_path(folder / "0's [a]*.parquet")) == DATA[:30]).all()
+    for path in (folder, folder / "*.parquet"):
+        source = open_path(path)
+        assert (values(source) == DATA).all()
+        assert source.read(25, 41).y[:, 0].tolist() == DATA[25:41, 2].tolist()
+        assert len(source.read(100, 100)) == 0
+        assert source.locate(31) == f"row 1 of {folder / '2.parquet'}"
+
+
+def test_parquet_partitions_are_columns(tmp_path):
+    folder = tmp_path / "run=7" / "set"
+    pl.DataFrame({"year": [2020, 2021], "y": [1.0, 2.0]}).write_parquet(folder, partition_by="year")
+    assert values(open_path(folder, inputs="year")).tolist() == [[2020, 1], [2021, 2]]
+    assert values(open_path(folder)).tolist() == [[2020, 1], [2021, 2]]
+
+
+def test_parquet_types(tmp_path):
+    frame = pl.DataFrame(
+        {
+            "day": [datetime.date(2024, 1, 5), datetime.date(2024, 1, 1), None],
+            "moment": pl.Series([0, 3 * 86_400 * 10**9, None]).cast(pl.Datetime("ns", "UTC")),
+            "flag": [True, False, None],
+            "digits": ["1.5", "2", "NA"],
+            "note": ["a", "b", "c"],
+            "list": [[1], [2], [3]],
+            "y": pl.Series([1, 2, None], dtype=pl.UInt8),
+        }
+    )
+    frame.write_parquet(path := tmp_path / "a.parquet")
+    assert [column.name for column in open_path(path).schema.inputs] == ["flag", "digits"]
+    source = open_path(path, inputs=["Day", "moment", "flag", "digits"])
+    assert source.schema.inputs[0] == Column("day", origin="2024-01-01", unit="day")
+    np.testing.assert_equal(values(source), [[4, 0, 1, 1.5, 1], [0, 3, 0, 2, 2], [np.nan] * 5])
+    np.testing.assert_equal(values(open_inputs(path, source.schema)), values(source)[:, :4])
+    for name, message in (("note", r"row 0 of .*'a' is not a number"), ("list", "not numbers")):
+        with pytest.raises(InputError, match=message):
+            open_path(path, inputs=name)
+
+
+def test_parquet_files_that_differ_are_refused(tmp_path):
+    FRAME.write_parquet(tmp_path / "0.parquet")
+    FRAME.drop("a").write_parquet(tmp_path / "1.parquet")
+    with pytest.raises(InputError, match="differ in their columns"):
+        open_path(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.npy", "a.xlsx", "a.zip"])
+def test_damaged_files_get_one_line(name, tmp_path):
+    (tmp_path / name).write_text("x,y\n1,2\n" * 9)
+    with pytest.raises(InputError, match=rf"\A.*{name}.*\Z"):
+        open_path(tmp_path / name)
+
+
+@pytest.mark.usefixtures("either_size")
+def test_npy_columns_go_by_position(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.asfortranarray(DATA))
+    assert (values(open_path(path, target=-1)) == DATA).all()
+    source = open_path(path, target=0, inputs=[2, 1])
+    assert (values(source) == DATA[:, ::-1]).all()
+    assert (values(open_inputs(path, source.schema)) == DATA[:, :0:-1]).all()
+    assert (values(open_path(path, names=[*"aby"])) == DATA).all()
+    with pytest.raises(InputError, match="position from 0 to 2"):
+        open_path(path, target=3)
+
+
+def test_npy_records_have_names_and_objects_are_never_unpickled(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.array([(1, 2.5)], [("x", "i2"), ("y", "f4")]))
+    assert values(open_path(path)).tolist() == [[1, 2.5]]
+    np.save(path, np.array([[1, None]]))
+    with pytest.raises(InputError, match=r"not a complete \.npy file of numbers"):
+        open_path(path, target=1)
+
+
+def save_workbook(path, **sheets):
+    """The least that makes an .xlsx file."""
+
+    def cell(value):
+        if isinstance(value, datetime.date):
+            return f'<c s="1"><v>{(value - datetime.date(1899, 12, 30)).days}</v></c>'
+        return (
+            f'<c t="inlineStr"><is><t>{value}</t></is></c>'
+            if isinstance(value, str)
+            else f"<c><v>{value}</v></c>"
+        )
+
+    kind = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+    listed = "".join(f'<sheet name="{name}" r:id="{name}"/>' for name in sheets)
+    links = "".join(
+        f'<Relationship Id="{name}" Type="{kind}/worksheet" Target="worksheets/{name}.xml"/>'
+        for name in sheets
+    )
+    root = f'<Relationship Id="w" Type="{kind}/officeDocument" Target="xl/workbook.xml"/>'
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("_rels/.rels", f"<Relationships>{root}</Relationships>")
+        archive.writestr(
+            "xl/workbook.xml", f'<workbook xmlns:r="{kind}"><sheets>{listed}</sheets></workbook>'
+        )
+        archive.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
+        archive.writestr(
+            "xl/styles.xml", '<styleSheet><cellXfs><xf/><xf numFmtId="14"/></cellXfs></styleSheet>'
+        )
+        for name, rows in sheets.items():
+            body = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+            archive.writestr(
+                f"xl/worksheets/{name}.xml", f"<worksheet><sheetData>{body}</sheetData></worksheet>"
+            )
+    return path
+
+
+def test_a_workbook_with_a_title_dates_and_notes(tmp_path):
+    rows = [[], ["Results"], [], ["day", "x", "y"], [datetime.date(2024, 1, 1), 1.234, 1 / 3], []]
+    rows += [[datetime.date(2024, 1, 8), "2", "n/a"]]
+    path = save_workbook(tmp_path / "a.xlsx", Notes=[["Read me"]], Data=rows)
+    source = open_path(path, inputs=["day", "x"])
+    np.testing.assert_equal(values(source), [[0, 1.234, 1 / 3], [7, 2, np.nan]])
+    assert source.locate(1) == f"line 7 of {path}"
+
+
+def test_two_likely_sheets_need_the_option(tmp_path):
+    path = save_workbook(tmp_path / "a.xlsx", Old=[["x", "y"], [1, 2]], New=[["x", "y"], [3, 4]])
+    with pytest.raises(InputError, match=r"set `sheet`.*'Old', 'New'"):
+        open_path(path)
+    assert values(open_path(path, sheet="new")).tolist() == [[3, 4]]
