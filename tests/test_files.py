@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from polytorch.data.files import open_inputs, spill, streams, table
+from polytorch.data.files import open_inputs, streams, table
 from polytorch.data.opening import open_source
 from polytorch.data.schema import Column
 from polytorch.data.settings import DataSettings
@@ -45,7 +45,7 @@ def small_blocks(monkeypatch):
     for name, size in (("HEAD", 200), ("BLOCK", 1000), ("PIECE", 300)):
         monkeypatch.setattr(streams, f"{name}_CHARACTERS", size)
     monkeypatch.setattr(table, "RESIDENT_BYTES", 100)
-    monkeypatch.setattr(spill, "BATCH_BYTES", 100)
+    monkeypatch.setattr("polytorch.data.files.text.RESIDENT_BYTES", 1000)
 
 
 SAME = {
@@ -135,6 +135,9 @@ def test_an_ambiguous_file_is_refused_until_an_option_settles_it(text, message, 
     [
         ("", {}, "is empty"),
         ("x,y\n", {"inputs": "x"}, "has no rows"),
+        ("x,y\n", {}, "has no rows"),
+        ("Temp C   y\n1   2\n3   4\n", {}, "3 names but the rows have 2"),
+        (CLEAN, {"separator": "::"}, "separator: should be one"),
         ("x,z,y\n1,1,2\n\n3,oops,4\n5,2,6\n", {}, r"line 4 of .*, column 'z': 'oops' is not a number"),
         ("x,y\nabc,2\n3,4\n5,6\n", {}, "line 2 .*'abc'"),
         ("x,z,y\n1,$5,2\n3,$6,4\n", {}, r"column 'z': '\$5'"),
@@ -243,6 +246,20 @@ def test_a_large_file_streams_exactly_and_leaves_nothing_behind(save, tmp_path, 
     assert source.read(290, 400).x[:, 0].tolist() == expected[290:, 0].tolist()
     assert [int(source.locate(row).split()[1]) for row in range(300)] == lines
     assert [path.name for path in tmp_path.iterdir()] == ["data.csv"]
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize(
+    ("header", "lines", "expected"),
+    [
+        ("x y", "   1.5 \t   2 \n NA 3\n", [[1.5, 2], [NAN, 3]]),
+        ("x;y;", "1,5;1.002,5;\n n/a ;3;\n", [[1.5, 1002.5], [NAN, 3]]),
+        ("x,y", "2024-01-05,1\n1900-01-01,2\n", [[0, 1], [NAN, 2]]),
+    ],
+)
+def test_large_untidy_files(header, lines, expected, save):
+    source = open_path(save(f"{header}\n{lines * 200}"), missing_values="1900-01-01")
+    np.testing.assert_equal(values(source), expected * 200)
 
 
 @pytest.mark.usefixtures("small_blocks")

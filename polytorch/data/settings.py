@@ -1,5 +1,6 @@
 """Where the rows come from and how to read them: the YAML section `data`."""
 
+import string
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -66,7 +67,7 @@ class ReadSettings(Settings):
 
     missing_values: Texts = ()
     """More markers of a missing value, such as -200, beside empty cells, NA, NaN, null and ?."""
-    separator: Annotated[str, Field(pattern=r'^([^"\r\n]|tab|space)$')] | None = None
+    separator: str | None = None
     """The character between fields, or `tab`, or `space` for any white space."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. The other one may then separate thousands."""
@@ -84,6 +85,14 @@ class ReadSettings(Settings):
     """The sheet of a workbook that holds the table."""
     encoding: str = "utf-8-sig"
     """The encoding of a text file, such as cp1252 or utf-16."""
+
+    @field_validator("separator")
+    @classmethod
+    def _check_separator(cls, separator: str | None) -> str | None:
+        separator = separator and {"tab": "\t", "\\t": "\t", "space": " "}.get(separator, separator)
+        if separator is not None and separator not in set(string.punctuation + "\t ") - {'"'}:
+            raise ValueError(f"should be one punctuation mark, `tab` or `space`, not {separator!r}")
+        return separator
 
     @field_validator("encoding")
     @classmethod

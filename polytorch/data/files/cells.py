@@ -52,17 +52,23 @@ class Spelling:
     decimal: str = "."
     formats: tuple[str, ...] = ()  # for dates, none means ISO 8601
 
+    def quick_sql(self, cell: str, markers: Sequence[str]) -> str:
+        """Like `sql` and much faster, but NULL also for padding, thousands and most markers."""
+        if self.kind != "number":
+            missing = f"{cell} IS NULL OR list_contains({literals(markers)}, {cell})"
+            return f"CASE WHEN {missing} THEN 'NaN'::DOUBLE ELSE {self._microseconds(cell)} END"
+        pointed = cell if self.decimal == "." else f"replace(replace({cell}, '.', '?'), ',', '.')"
+        return f"TRY_CAST(coalesce({pointed}, 'NaN') AS DOUBLE)"
+
     def sql(self, cell: str, markers: Sequence[str]) -> str:
         """A double that is NaN where the cell is missing and NULL where it cannot be read."""
         bare = f"trim({cell}, {literal(SPACES + chr(9))})"
         missing = f"{cell} IS NULL OR list_contains({literals(markers)}, lower({bare}))"
         if self.kind != "number":
-            slow = f"CASE WHEN {missing} THEN 'NaN'::DOUBLE ELSE {self._microseconds(bare)} END"
-            return f"coalesce({self._microseconds(cell)}, {slow})"
-        quick = cell if self.decimal == "." else f"replace(replace({cell}, '.', '?'), ',', '.')"
+            return f"CASE WHEN {missing} THEN 'NaN'::DOUBLE ELSE {self._microseconds(bare)} END"
         signed = f"replace(lower({bare}), '−', '-')"
         joined = f"regexp_replace({signed}, {literal(THOUSANDS[self.decimal])}, '', 'g')"
-        return f"""coalesce(TRY_CAST({quick} AS DOUBLE), CASE
+        return f"""coalesce({self.quick_sql(cell, markers)}, CASE
             WHEN {missing} THEN 'NaN'::DOUBLE
             WHEN {signed} IN ('true', 'false') THEN ({signed} = 'true')::DOUBLE
             WHEN regexp_full_match({signed}, {literal(NUMBERS[self.decimal].pattern)})
@@ -137,8 +143,9 @@ class Speller:
         numbers = sum(map(is_number, cells))
         if (self.reading.date_format or 2 * numbers < len(cells)) and (found := self._readings(position)):
             return found[0][0].kind
-        amounts = numbers or sum(AMOUNT.fullmatch(cell) is not None for cell in cells)
-        return "number" if cells and 2 * amounts >= len(cells) else None
+        if 2 * numbers < len(cells):
+            numbers = sum(is_number(cell) or AMOUNT.fullmatch(cell) is not None for cell in cells)
+        return "number" if cells and 2 * numbers >= len(cells) else None
 
     def spelling(self, position: int, name: str) -> Spelling:
         if self.kind(position) in ("number", None):

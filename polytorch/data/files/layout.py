@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from polytorch.data.columns import fold
-from polytorch.data.files.cells import is_number, is_value, markers
+from polytorch.data.files.cells import MARKERS, is_number, is_value, markers
 from polytorch.data.files.table import given_names
 from polytorch.data.settings import ReadSettings
 from polytorch.errors import InputError
@@ -72,7 +72,7 @@ def is_comment(record: Record, fields: int) -> bool:
 def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted: Sequence[str]) -> Layout:
     """The layout of a file that starts with `lines`."""
     skip = reading.skip or 0
-    separator = {"tab": "\t", "space": SPACE}.get(str(reading.separator), reading.separator)
+    separator = reading.separator
     if separator is None:
         usable = [each for each in SEPARATORS if each != reading.decimal] + [","] * (reading.decimal == ",")
         separator = max(usable, key=lambda each: _merit(lines[skip:], each))
@@ -98,12 +98,13 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
         first_line = header.line + 1  # blank lines in a single column are missing values
 
     width = max((row.filled for row in body if len(row.cells) == fields), default=0)
-    if header is not None and len(header.cells) < width and not reading.names:
+    named = 0 if header is None or reading.names else len(header.cells)
+    if header and named and (named < width or (separator == SPACE and named > width > 0)):
         raise InputError(
-            f"line {header.line} of {label} has {len(header.cells)} names but the rows have {width} fields; "
+            f"line {header.line} of {label} has {named} names but the rows have {width} fields; "
             "list a name for every column in `names` (or set `header` to false if that line is a title)"
         )
-    width = max(width, header.filled if header else 0, min(len(reading.names), fields))
+    width = max(width, header.filled if header and named else 0, min(len(reading.names), fields))
     names = given_names(reading.names, width, label) or (header and [*header.cells, *[""] * width][:width])
     return Layout(separator, fields, width, names or None, first_line, valued)
 
@@ -129,17 +130,18 @@ def _usual_length(records: Sequence[Record]) -> int:
 
 
 def _merit(lines: Sequence[str], separator: str) -> tuple[bool, bool, int, bool]:
-    """Higher for a separator that leaves whole numbers. Spaces also occur within cells, so they rank last."""
+    """Higher for a separator that leaves only numbers. Spaces also occur within cells, so they rank last."""
     records: list[Record] = []
     with suppress(csv.Error):  # with the wrong separator, a quote may never close
         records.extend(_top(lines, separator, 1))
     length = _usual_length(records)
     rows = [record.cells[:20] for record in records if len(record.cells) == length > 1]
     counts = [sum(map(is_number, cells)) for cells in rows]
-    whole = sum(0 < count == len(cells) for count, cells in zip(counts, rows, strict=True))
-    common = 2 * sum(map(bool, counts)) >= sum(any(map(str.isdigit, "".join(each.cells))) for each in records)
+    whole = sum(all(is_number(cell) or cell.lower() in MARKERS for cell in cells) for cells in rows)
+    with_digits = sum(any(map(str.isdigit, "".join(record.cells))) for record in records)
     explicit = separator != SPACE and bool(rows)
-    return common and 2 * whole > len(rows), common and explicit and any(counts), sum(counts), explicit
+    likely = explicit and any(counts) and 2 * sum(map(bool, counts)) >= with_digits
+    return 2 * whole > with_digits, likely, sum(counts), explicit
 
 
 def _valued_columns(rows: Sequence[Record], absent: Sequence[str]) -> list[int]:

@@ -4,12 +4,11 @@ import mmap
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from polytorch.data.arrays import shared_mapping
 from polytorch.data.columns import Kind
-from polytorch.data.files.table import FileSource, Selection, Table, given_names
+from polytorch.data.files.table import FileSource, Selection, Table, given_names, in_pieces
 from polytorch.data.settings import ReadSettings
 from polytorch.data.source import BATCH_BYTES, Source
 from polytorch.errors import InputError
@@ -40,7 +39,7 @@ class NpyTable(Table):
         if not self.columns or any(column.ndim != 1 for column in self.columns):
             raise InputError(f"{path} has the shape {array.shape}; save it as (rows, columns)")
         self.rows, self.width, self.mapping = len(array), len(self.columns), shared_mapping(array)
-        self.step = max(BATCH_BYTES * self.rows // max(array.nbytes, 1), 1)
+        self.step = max(BATCH_BYTES * self.rows // max(array.nbytes, 1), 1)  # unused columns are paged in too
         self.names = given_names(reading.names, self.width, self.label) or fields
 
     def kind(self, position: int) -> Kind | None:
@@ -61,10 +60,7 @@ class NpyTable(Table):
                 self.mapping.madvise(mmap.MADV_DONTNEED)
             return values
 
-        def matrix(start: int, stop: int) -> Tensor:  # in pieces, since unused columns are paged in too
-            firsts = range(start, max(stop, start + 1), self.step)
-            return torch.cat([piece(first, min(first + self.step, stop)) for first in firsts])
-
+        matrix = in_pieces(piece, range(0, self.rows, self.step), len(selection.columns))
         return FileSource(selection, self.rows, matrix, self._locate)
 
     def _locate(self, position: int) -> str:

@@ -10,15 +10,14 @@ from typing import Any
 
 import duckdb
 import numpy as np
-import torch
 from torch import Tensor
 
 from polytorch.data.columns import Kind
 from polytorch.data.files.cells import Speller, Spelling
 from polytorch.data.files.database import connect, fetch, identifier, literals
-from polytorch.data.files.table import FileSource, Selection, Table, given_names
+from polytorch.data.files.table import FileSource, Selection, Table, given_names, in_pieces
 from polytorch.data.settings import ReadSettings
-from polytorch.data.source import Source
+from polytorch.data.source import BATCH_BYTES, Source
 from polytorch.errors import InputError
 
 SUFFIXES = (".parquet", ".pq")
@@ -85,13 +84,8 @@ class ParquetTable(Table):
             )
             return selection.encode(raw, stop - start, lambda row: self._locate(start + row))
 
-        def matrix(start: int, stop: int) -> Tensor:
-            edges = sorted({start, stop, *(edge for edge in self.starts if start < edge < stop)})
-            pieces = [piece(*pair) for pair in itertools.pairwise(edges)]
-            return (
-                pieces[0] if len(pieces) == 1 else torch.cat([torch.empty(0, len(readers)).double(), *pieces])
-            )
-
+        step = max(BATCH_BYTES // (8 * len(readers)), 1)
+        matrix = in_pieces(piece, sorted({*self.starts, *range(0, self.starts[-1], step)}), len(readers))
         return FileSource(selection, self.starts[-1], matrix, self._locate)
 
     def _reader(self, position: int, name: str) -> tuple[Spelling, str]:
@@ -128,7 +122,7 @@ class ParquetTable(Table):
         try:
             return fetch(self.database, expressions, rest)
         except duckdb.BinderException as error:
-            cause = f"its files differ in their columns ({str(error).splitlines()[0]})"
+            cause = f"its files may differ in their columns ({str(error).splitlines()[0]})"
         except duckdb.Error as error:
             cause = str(error).splitlines()[0]
         raise InputError(f"cannot read {self.label} as Parquet: {cause}")

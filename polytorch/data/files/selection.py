@@ -90,6 +90,8 @@ def _default_inputs(table: Table, taken: Sequence[int]) -> list[int]:
     for candidates, kinds in ((labelled, ("number",)), (others, ("date", "time")), (others, ("number",))):
         if inputs := [each for each in candidates if table.kind(each) in kinds]:
             return inputs
+    if all(map(table.starts_empty, range(table.width))):
+        raise InputError(f"{table.label} has no rows")
     raise InputError(f"{table.label} has no other column of numbers or dates to predict from; set `inputs`")
 
 

@@ -19,7 +19,7 @@ import numpy as np
 from polytorch.errors import InputError
 
 HEAD_CHARACTERS = 2**20
-BLOCK_CHARACTERS = 2**23
+BLOCK_CHARACTERS = 2**22
 PIECE_CHARACTERS = 2**18
 TAIL_LINES = 10
 MAX_LINE = 2**21

@@ -1,9 +1,11 @@
 """What every file format provides, and the source that they all return."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -11,12 +13,13 @@ from torch import Tensor
 
 from polytorch.data.columns import Kind, take_logs, to_numbers
 from polytorch.data.schema import Column, Schema
-from polytorch.data.source import BATCH_BYTES, Source
+from polytorch.data.source import Source
 from polytorch.errors import InputError
 from polytorch.kernels.rows import Rows
 
 RESIDENT_BYTES = 256 * 2**20
 
+Matrix = Callable[[int, int], Tensor]  # the selected columns, from one position up to another
 Locate = Callable[[int], str]
 
 
@@ -46,18 +49,13 @@ class FileSource(Source):
 
     missing = "drop"
 
-    def __init__(
-        self, selection: Selection, span: int, matrix: Callable[[int, int], Tensor], locate: Locate
-    ) -> None:
+    def __init__(self, selection: Selection, span: int, matrix: Matrix, locate: Locate) -> None:
         self.schema, self.span, self._matrix, self._locate = selection.schema, span, matrix, locate
         self._inputs = len(self.schema.inputs)
         self._targets = len(self.schema.targets) if selection.training else 0
         self.resident = 8 * span * len(selection.columns) <= RESIDENT_BYTES
         if self.resident:
-            kept = torch.empty(span, len(selection.columns), dtype=torch.float64)
-            step = max(BATCH_BYTES // (8 * len(selection.columns)), 1)
-            for start in range(0, span, step):
-                kept[start : start + step] = matrix(start, min(start + step, span))
+            kept = matrix(0, span)
             self._matrix = lambda start, stop: kept[start:stop]
 
     def read(self, start: int, stop: int) -> Rows:
@@ -90,6 +88,21 @@ class Table(ABC):
 
     @abstractmethod
     def source(self, selection: Selection) -> Source: ...
+
+
+def in_pieces(piece: Matrix, edges: Sequence[int], width: int) -> Matrix:
+    """Reads any range through `piece`, which is never asked to cross one of the sorted `edges`."""
+
+    def matrix(start: int, stop: int) -> Tensor:
+        cuts = sorted({start, stop, *edges[bisect_left(edges, start) : bisect_left(edges, stop)]})
+        if len(cuts) == 2:
+            return piece(start, stop)
+        values = torch.from_numpy(np.empty((stop - start, width)))
+        for first, last in pairwise(cuts):
+            values[first - start : last - start] = piece(first, last)
+        return values
+
+    return matrix
 
 
 def given_names(names: Sequence[str], width: int, label: str) -> Sequence[str]:

@@ -1,0 +1,158 @@
+"""Blocks of lines into rows of numbers.
+
+DuckDB parses every block. One whose lines are not all plain rows is tidied first, which is slower but
+keeps the line number of each row.
+"""
+
+import csv
+import io
+import re
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import duckdb
+import numpy as np
+from fsspec.implementations.memory import MemoryFileSystem
+from torch import Tensor
+
+from polytorch.data.files.cells import Speller, is_number
+from polytorch.data.files.database import fetch, literal
+from polytorch.data.files.layout import SPACE, Layout, Record, is_comment, split
+from polytorch.data.files.streams import Block
+from polytorch.data.files.table import Selection
+from polytorch.data.files.totals import refuse_labelled_totals
+from polytorch.errors import InputError
+
+EMPTY_ROW = re.compile(rb'(?m)^[ \t,;|"]*\n')
+
+
+class Parsed(NamedTuple):
+    matrix: Tensor
+    lines: Sequence[int]  # of each row
+
+
+class Parser:
+    """Reads the selected columns. Several threads may parse a block each."""
+
+    def __init__(self, label: str, layout: Layout, speller: Speller, selection: Selection) -> None:
+        self.label, self.layout, self.speller, self.selection = label, layout, speller, selection
+        pairs = zip(selection.positions, selection.columns, strict=True)
+        self.spellings = [speller.spelling(position, column.name) for position, column in pairs]
+        cells = list(zip(self.spellings, (f"c{each}" for each in selection.positions), strict=True))
+        self.quick = [spelling.quick_sql(cell, speller.markers) for spelling, cell in cells]
+        self.thorough = [spelling.sql(cell, speller.markers) for spelling, cell in cells]
+        self.database, self.memory = speller.database, MemoryFileSystem()
+        self.database.register_filesystem(self.memory)
+        self.database.execute("SET threads = 1")
+
+    def parse(self, block: Block) -> list[Parsed]:
+        if block.last:
+            return [self._untidy(block)]
+        if parsed := self._plain(block):
+            return [parsed]
+        return [self._plain(piece) or self._untidy(piece) for piece in block.pieces(self.label)]
+
+    def _plain(self, block: Block) -> Parsed | None:
+        """The rows, if every line of the block is one full row that reads without a fault."""
+        data, layout = block.data, self.layout
+        if not data or layout.fields < layout.width or (b"#" in data and b"\n#" in b"\n" + data):
+            return None
+        if layout.separator == SPACE:
+            data = _single_spaced(data)
+        vacant = [f"c{each} IS NULL" for each in range(layout.width, layout.fields)]
+        vacant += [f"NOT regexp_matches(coalesce(c{each}, ''), '\\d')" for each in self.selection.passed_over]
+        try:
+            columns = self._query(data, layout.separator, layout.fields, " AND ".join(vacant) or "true")
+        except (duckdb.InvalidInputException, duckdb.ConversionException):
+            return None
+        if len(columns[0]) != block.lines or any(map(np.ma.is_masked, columns)):
+            return None
+        if np.isnan(columns[0]).any() and np.isnan(columns).all(axis=0).any() and EMPTY_ROW.search(data):
+            return None
+        return self._encode(columns, range(block.first_line, block.first_line + block.lines))
+
+    def _untidy(self, block: Block) -> Parsed:
+        records = list(self._rows(block))
+        if block.last:
+            self._drop_footer(records)
+        text = io.StringIO()
+        rows = ([*self._cells(record), "."] for record in records)  # the dot keeps a row from being blank
+        csv.writer(text, lineterminator="\n").writerows(rows)
+        columns = self._query(text.getvalue().encode(), ",", self.layout.width + 1)
+        faults = np.argwhere(np.transpose([np.ma.getmaskarray(column) for column in columns]))
+        if len(faults):
+            record, index = records[faults[0, 0]], faults[0, 1]
+            name, cell = self.selection.columns[index].name, record.cells[self.selection.positions[index]]
+            raise self.spellings[index].complaint(self._place(record.line), name, cell)
+        return self._encode(columns, [record.line for record in records])
+
+    def _rows(self, block: Block) -> Iterator[Record]:
+        """The records that are neither comments nor gaps."""
+        width = self.layout.width
+        for record in split(io.StringIO(block.data.decode()), self.layout.separator, block.first_line):
+            # A prediction is owed to a row whose every value is missing, but not to a gap between rows.
+            owed = not self.selection.training and (len(record.cells) >= width or width == 1)
+            if (owed or any(record.cells)) and not is_comment(record, self.layout.fields):
+                yield record
+
+    def _drop_footer(self, records: list[Record]) -> None:
+        while records and not any(records[-1].cells):
+            records.pop()
+        if (footer := self.speller.reading.footer) is not None:
+            del records[max(len(records) - footer, 0) :]
+        elif self.selection.training:
+            refuse_labelled_totals(records, self.speller.samples, self.label)
+
+    def _cells(self, record: Record) -> list[str]:
+        """One cell for each column, unless they may have slid into the wrong ones."""
+        count, width = len(record.cells), self.layout.width
+        short = count < width and max(self.selection.positions) < count <= max(self.layout.valued, default=-1)
+        if short or any(record.cells[width:]):
+            raise InputError(
+                f"{self._place(record.line)} has {count} fields but the table has {width}; "
+                "correct it, or set `separator`, or `footer` if it is below the table"
+            )
+        cells = record.cells[:width] + [""] * (width - count)
+        for position in self.selection.passed_over:
+            if is_number(cells[position]) and cells[position] not in self.speller.markers:
+                raise InputError(
+                    f"{self._place(record.line)} has a number in a column that is empty at the top; "
+                    "list the columns to use in `inputs`"
+                )
+        return cells
+
+    def _query(self, data: bytes, separator: str, fields: int, condition: str = "true") -> list[np.ndarray]:
+        """The selected columns of `data`, masked where a cell cannot be read."""
+        if not data:
+            return [np.empty(0) for _ in self.spellings]
+        name, size = f"memory:///{uuid.uuid4().hex}", len(data) + 1024
+        types = ", ".join(f"c{each}: 'VARCHAR'" for each in range(fields))
+        table = f"""FROM read_csv(
+            {literal(name)}, auto_detect = false, header = false, columns = {{{types}}},
+            sep = {literal(separator)}, quote = '"', escape = '"', new_line = '\\n',
+            buffer_size = {size}, max_line_size = {size}) WHERE {condition}"""
+        self.memory.pipe_file(name, data)
+        try:
+            columns = dict(enumerate(fetch(self.database, self.quick, table)))
+            if again := [index for index, values in columns.items() if np.ma.is_masked(values)]:
+                reread = fetch(self.database, [self.thorough[index] for index in again], table)
+                columns.update(zip(again, reread, strict=True))
+            return list(columns.values())
+        finally:
+            self.memory.rm_file(name)
+
+    def _encode(self, columns: Sequence[np.ndarray], lines: Sequence[int]) -> Parsed:
+        pairs = zip(self.spellings, columns, strict=True)
+        raw = (spelling.typed(np.asarray(values)) for spelling, values in pairs)
+        return Parsed(self.selection.encode(raw, len(lines), lambda row: self._place(lines[row])), lines)
+
+    def _place(self, line: int) -> str:
+        return f"line {line} of {self.label}"
+
+
+def _single_spaced(data: bytes) -> bytes:
+    data = data.replace(b"\t", b" ")
+    while b"  " in data:
+        data = data.replace(b"    ", b" ").replace(b"  ", b" ")
+    return data.replace(b"\n ", b"\n").replace(b" \n", b"\n").lstrip(b" ")
