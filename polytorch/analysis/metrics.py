@@ -1,0 +1,51 @@
+"""Figures that take a pass over the data: errors on held-out rows, and the gap to the closed form."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from polytorch.data.selection import Part
+from polytorch.kernels.reference import Kernels
+from polytorch.model.polynomial import Polynomial
+from polytorch.solvers.accuracy import gap_unit
+from polytorch.solvers.problem import Problem
+
+BATCH_VALUES = 2**20
+
+
+def predictor(model: Polynomial, problem: Problem, kernels: type[Kernels]) -> Callable[[Tensor], Tensor]:
+    """A model's predictions in the scaled units of `problem`, never rounded to the size of a large mean."""
+    basis, weights = model.basis(problem.device), model.stacked_weights().to(problem.device)
+    own, wanted = basis.scales, problem.basis.scales
+    weights = weights * (own.target_scale / wanted.target_scale)
+    weights[0] += (own.target_center - wanted.target_center) / wanted.target_scale
+    evaluate = kernels(basis).evaluate
+    return lambda x: evaluate(x, weights)
+
+
+def measure_gap(
+    problem: Problem, fitted: Callable[[Tensor], Tensor], exact: Callable[[Tensor], Tensor]
+) -> float:
+    sums = problem.total_squares.new_zeros(2, problem.targets)
+    for rows in problem.data.batches("checking", _batch_rows(problem.targets, problem.device)):
+        optimal = exact(rows.x)
+        for total, other in zip(sums, (fitted(rows.x), problem.basis.scaled_targets(rows.y)), strict=True):
+            squares = other.sub_(optimal).square_()
+            total += squares.sum(0) if rows.weight is None else rows.weight @ squares
+    distance, residual = problem.data.workers.sum(sums).sqrt()
+    return float((distance / gap_unit(problem, residual)).max())
+
+
+def squared_errors(part: Part, model: Polynomial, kernels: type[Kernels]) -> Tensor:
+    """(targets,): Σ weight · residual² over these rows, in the targets' units."""
+    device = part.data.device
+    backend, weights = kernels(model.basis(device)), model.stacked_weights().to(device)
+    total = weights.new_zeros(model.targets)
+    for rows in part.data.batches("validating"):
+        total += backend.gradient(rows, weights)[-1]
+    return part.data.workers.sum(total) * backend.basis.scales.target_scale.square()
+
+
+def _batch_rows(targets: int, device: torch.device) -> int:
+    return max(BATCH_VALUES * (32 if device.type == "cuda" else 1) // targets, 1)

@@ -1,0 +1,78 @@
+"""One worker's share of a source, read onto the device pass after pass."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from polytorch.data.source import Filtered, Resident, Source
+from polytorch.data.workers import Workers
+from polytorch.kernels.rows import Rows
+
+# A source that is costly to read is kept in memory if it is no larger than this.
+CACHE_BYTES = 160 * 2**20
+
+
+class Progress:
+    """Hears how the work goes, and does nothing."""
+
+    def begin(self, activity: str, positions: int) -> None:
+        """A pass over this many positions starts."""
+
+    def advance(self, positions: int) -> None:
+        """That many more are done."""
+
+
+@dataclass
+class Dataset:
+    source: Source
+    share: range  # this worker's positions
+    device: torch.device
+    workers: Workers = field(default_factory=Workers)
+    progress: Progress = field(default_factory=Progress)
+    rows_read: int = 0  # by this worker, samples included
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        device: torch.device,
+        workers: Workers | None = None,
+        progress: Progress | None = None,
+    ) -> "Dataset":
+        workers = workers or Workers()
+        start, stop = (source.span * rank // workers.count for rank in (workers.rank, workers.rank + 1))
+        return cls(source, range(start, stop), device, workers, progress or Progress())
+
+    def read(self, start: int, stop: int) -> Rows:
+        rows = self.source.read(start, stop).to(self.device)
+        self.rows_read += len(rows)
+        return rows
+
+    def batches(self, activity: str, most: int | None = None) -> Iterator[Rows]:
+        """One pass over this worker's rows, in batches of at least one and at most `most` rows."""
+        size = self.source.batch_rows
+        if most is not None and self.source.resident:
+            size = most
+        self.progress.begin(activity, len(self.share))
+        for start in self.share[::size]:
+            stop = min(start + size, self.share.stop)
+            yield from self.read(start, stop).split(most or size)
+            self.progress.advance(stop - start)
+
+    def filtered(self, keep: Callable[[Rows, int], Tensor]) -> "Dataset":
+        return replace(self, source=Filtered(self.source, keep))
+
+    def cached(self) -> "Dataset":
+        """The same rows held on the device, if they are small enough; otherwise this data set."""
+        if self.source.resident and self.source.device == self.device:
+            return self
+        if len(self.share) * self.source.row_bytes > CACHE_BYTES:
+            return self
+        starts = self.share[:: self.source.batch_rows] or [self.share.start]
+        parts = [
+            self.source.read(start, min(start + self.source.batch_rows, self.share.stop)) for start in starts
+        ]
+        rows = Rows.join(parts).to(self.device)
+        return replace(self, source=Resident(rows, self.source.schema), share=range(len(rows)))

@@ -1,0 +1,94 @@
+"""Samples of rows whose weighted sums estimate the sums over all rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytorch.data.workers import Workers
+from polytorch.kernels.rows import Rows
+
+
+@dataclass(frozen=True)
+class Sample:
+    rows: Rows
+    stands_for: Tensor | None = None  # how many rows of the data each one stands for; None if these are all
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def weighted(self) -> Rows:
+        return self.rows if self.stands_for is None else self.rows.reweighted(self.stands_for)
+
+    def counts(self) -> Tensor:
+        return (
+            self.rows.x.new_ones(len(self), dtype=torch.float64)
+            if self.stands_for is None
+            else self.stands_for
+        )
+
+    def thinned(self, size: int, random: np.random.Generator) -> "Sample":
+        """An even subsample of at most `size` rows."""
+        if size >= len(self):
+            return self
+        index = even_positions(len(self), size, random).to(self.rows.x.device)
+        return Sample(self.rows.take(index), self.counts().index_select(0, index) * (len(self) / size))
+
+    @staticmethod
+    def join(parts: Sequence["Sample"]) -> "Sample":
+        rows = Rows.join([part.rows for part in parts])
+        if all(part.stands_for is None for part in parts):
+            return Sample(rows)
+        return Sample(rows, torch.cat([part.counts() for part in parts]))
+
+
+def even_positions(rows: int, size: int, random: np.random.Generator) -> Tensor:
+    """One random position from each of `size` equal stretches, which suits sorted and periodic rows alike."""
+    edges = np.arange(size + 1) * rows // size
+    return torch.from_numpy(edges[:-1] + (random.random(size) * (edges[1:] - edges[:-1])).astype(np.int64))
+
+
+class PrioritySampler:
+    """Draws `size` rows from a stream, each with a chance in proportion to its importance, up to certainty.
+
+    A row's priority is its importance over a uniform number. Those with the highest are kept, and the
+    highest one that is not kept tells how many rows each stands for.
+    """
+
+    def __init__(self, size: int, none: Rows, seed: int) -> None:
+        self._size = size
+        self._generator = torch.Generator(none.x.device).manual_seed(seed)
+        self._rows = none
+        self._scores = none.x.new_empty((0, 3), dtype=torch.float64)  # importance, priority, count
+        self._threshold = 0.0
+
+    def offer(self, rows: Rows, importance: Tensor, stands_for: Tensor | None = None) -> None:
+        uniform = torch.rand(
+            len(rows), dtype=torch.float64, device=importance.device, generator=self._generator
+        )
+        priority = importance / (1 - uniform)
+        index = (priority > self._threshold).nonzero()[:, 0]
+        counts = priority.new_ones(len(index)) if stands_for is None else stands_for[index]
+        self._merge(rows.take(index), torch.stack([importance[index], priority[index], counts], dim=1))
+
+    def sample(self, workers: Workers | None = None) -> Sample:
+        parts = (workers or Workers()).gather((self._rows, self._scores, self._threshold))
+        self._rows, self._scores = self._rows[:0], self._scores[:0]
+        self._threshold = max(threshold for *_, threshold in parts)
+        for rows, scores, _ in parts:
+            self._merge(rows, scores)
+        importance, _, counts = self._scores.T
+        return Sample(self._rows, counts * (self._threshold / importance).clamp(min=1))
+
+    def _merge(self, rows: Rows, scores: Tensor) -> None:
+        self._rows, self._scores = Rows.join([self._rows, rows]), torch.cat([self._scores, scores])
+        if len(self._rows) > self._size:
+            cut = self._scores[:, 1].kthvalue(len(self._rows) - self._size).values
+            self._threshold = max(self._threshold, float(cut))
+        if self._threshold:
+            kept = self._scores[:, 1] > self._threshold
+            self._rows, self._scores = self._rows.where(kept), self._scores[kept]

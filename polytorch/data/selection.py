@@ -1,0 +1,124 @@
+"""Which rows a fit uses: the checks on values, missing and weightless rows, and the validation split."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytorch.data.dataset import Dataset
+from polytorch.data.source import BATCH_BYTES
+from polytorch.data.survey import Survey, UnusableRows, take_survey
+from polytorch.errors import InputError
+from polytorch.kernels.reference import Kernels
+from polytorch.kernels.rows import Rows
+from polytorch.settings import Missing
+
+SAMPLE_ROWS = 32_768
+SPLIT_PERIOD = 65_537  # a prime, so that the repeating split does not fall in step with a grid
+
+
+@dataclass(frozen=True)
+class Part:
+    """Usable rows and what is known about them."""
+
+    data: Dataset
+    survey: Survey
+
+
+@dataclass(frozen=True)
+class Selection:
+    training: Part
+    validation: Part | None
+    dropped_rows: int  # for a missing value
+
+
+def select_rows(
+    data: Dataset,
+    kernels: type[Kernels],
+    sample_size: int = SAMPLE_ROWS,
+    seed: int = 0,
+    validation: float = 0.0,
+    missing: Missing | None = None,
+) -> Selection:
+    def surveyed(rows: Dataset, name: str) -> Part:
+        rows = rows.cached()
+        try:
+            return Part(rows, take_survey(rows, kernels, sample_size, np.random.default_rng(seed)))
+        except UnusableRows:
+            raise UnusableRows(name) from None
+
+    def split(usable: Callable[[Rows], Tensor] | None) -> tuple[Part, Part | None]:
+        if not validation:
+            return surveyed(data.filtered(lambda rows, _: usable(rows)) if usable else data, "training"), None
+        held_out = _held_out(data.source.span, validation, seed)
+
+        def side(wanted: bool) -> Dataset:
+            def keep(rows: Rows, start: int) -> Tensor:
+                mask = (held_out(start, len(rows)) == wanted).to(rows.x.device)
+                return mask & usable(rows) if usable else mask
+
+            return data.filtered(keep)
+
+        return surveyed(side(False), "training"), surveyed(side(True), "validation")
+
+    # Clean data, the usual case, pay for no search.
+    try:
+        return Selection(*split(None), dropped_rows=0)
+    except UnusableRows:
+        dropped = _count_missing(data, missing or data.source.missing)
+    try:
+        return Selection(*split(_usable), dropped_rows=dropped)
+    except UnusableRows as error:
+        raise InputError(
+            f"no rows are left for {error}: of {data.source.span:,}, {dropped:,} have a missing value, and "
+            "the rest have no weight or are on the other side of the validation split"
+        ) from None
+
+
+def _usable(rows: Rows) -> Tensor:
+    complete = ~(rows.x.isnan().any(1) | rows.y.isnan().any(1))
+    return complete if rows.weight is None else complete & (rows.weight > 0)
+
+
+def _held_out(span: int, share: float, seed: int) -> Callable[[int, int], Tensor]:
+    """A function from a range of positions to the mask of those held out."""
+    period = min(span, SPLIT_PERIOD)
+    pattern = np.random.default_rng(seed).permutation(period) < max(round(period * share), 1)
+    return lambda start, count: torch.from_numpy(np.resize(np.roll(pattern, -start), count))
+
+
+LARGEST_VALUE = 1e140  # sums of squares must stay finite
+
+
+def _count_missing(data: Dataset, missing: Missing) -> int:
+    """The number of rows with a missing value. Raises at the first value that cannot be used."""
+    source, count, fault = data.source, 0, None
+    names = [repr(column.name) for column in (*source.schema.inputs, *source.schema.targets)] + ["the weight"]
+    size = max(BATCH_BYTES // source.row_bytes, 1)
+    for start in data.share[::size]:
+        rows = source.read(start, min(start + size, data.share.stop))
+        values = torch.cat([rows.x.double(), rows.y.double(), rows.weights()[:, None]], dim=1)
+        absent = values.isnan()
+        count += int(absent.any(1).sum())
+        bad = (values.abs() > LARGEST_VALUE) | (absent & (missing == "error"))
+        bad[:, -1] |= values[:, -1] < 0
+        if bad.any():
+            row, column = bad.nonzero()[0].tolist()
+            fault = f"{source.locate(start + row)}: {names[column]} {_complaint(float(values[row, column]))}"
+            break
+    faults, counts = zip(*data.workers.gather((fault, count)), strict=True)
+    if any(faults):
+        raise InputError(next(filter(None, faults)))
+    return sum(counts)
+
+
+def _complaint(value: float) -> str:
+    if np.isnan(value):
+        return 'is NaN; fill it in, or leave such rows out with missing="drop"'
+    if np.isinf(value):
+        return "is infinite; correct or remove that row"
+    if abs(value) > LARGEST_VALUE:
+        return f"is {value:g}, past the limit of {LARGEST_VALUE:g}; change its unit"
+    return f"is {value:g}; weights cannot be negative"

@@ -1,0 +1,101 @@
+"""A fit's preparation: its device, its rows, its scaled model and the problem that they make."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+
+from polytorch.data.dataset import Dataset, Progress
+from polytorch.data.selection import SAMPLE_ROWS, Selection, select_rows
+from polytorch.data.source import Source
+from polytorch.data.strays import Coverage, cover
+from polytorch.data.workers import Workers
+from polytorch.errors import InputError
+from polytorch.kernels import choose_kernels
+from polytorch.kernels.reference import Kernels
+from polytorch.kernels.terms import count_terms, refuse_too_large
+from polytorch.model.polynomial import Polynomial, asked_limits
+from polytorch.settings import FitSettings
+from polytorch.solvers.preconditioner import all_rows_limit
+from polytorch.solvers.problem import Problem
+
+GPU_WORK = 2e8  # rows × terms from which a GPU repays the copy to it
+
+
+def choose_device(name: str, source_device: torch.device, work: float) -> torch.device:
+    if name == "auto":
+        if source_device.type == "cuda":
+            return source_device
+        name = "cuda" if work >= GPU_WORK and torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise InputError(f"device is {name}, but torch finds no CUDA GPU here; use device: auto or cpu")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device is {name}, but there are only {torch.cuda.device_count()} GPUs")
+    if device.index is not None:
+        return device
+    return (
+        source_device if source_device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+    )
+
+
+@dataclass(frozen=True)
+class Job:
+    """Checked and surveyed rows, ready for any model within the degree of the settings."""
+
+    source: Source
+    settings: FitSettings
+    kernels: type[Kernels]
+    selection: Selection
+    coverage: Coverage
+    seconds: float  # spent so far
+
+    @classmethod
+    def prepare(
+        cls,
+        source: Source,
+        settings: FitSettings,
+        progress: Progress | None = None,
+        workers: Workers | None = None,
+    ) -> "Job":
+        started = time.perf_counter()
+        limits = asked_limits(settings, len(source.schema.inputs))
+        refuse_too_large(limits, max(limits), settings.interactions)
+        terms = count_terms(limits, max(limits), settings.interactions)
+        device = choose_device(settings.device, source.device, source.span * terms)
+        kernels = choose_kernels(device, source.span, terms)
+        data = Dataset.of(source, device, workers, progress)
+        small = source.span * (1 - settings.validation) <= all_rows_limit(terms)
+        sample_size = source.span if small else max(SAMPLE_ROWS, 10 * terms)
+        selection = select_rows(
+            data, kernels, sample_size, settings.seed, settings.validation, settings.missing
+        )
+        coverage = cover(selection.training, max(limits), settings.seed)
+        return cls(source, settings, kernels, selection, coverage, time.perf_counter() - started)
+
+    def new_model(self, **changes: object) -> Polynomial:
+        """The model of the settings, with these changes to them, before its scaling is fitted."""
+        schema, settings = (
+            self.source.schema,
+            self.settings.model_copy(update=changes) if changes else self.settings,
+        )
+        assert settings.degree != "auto"
+        return Polynomial(
+            len(schema.inputs),
+            settings.degree,
+            len(schema.targets),
+            settings.scaling,
+            settings.interactions,
+            settings.intercept,
+        )
+
+    def problem(self, model: Polynomial) -> Problem:
+        """The objective for this model, whose scaling is fitted here unless it has been already."""
+        data, survey = self.selection.training.data, self.selection.training.survey
+        if not model.scaled:
+            model.scale_to(survey, self.coverage, self.source.schema.flat, self.settings.seed)
+        return Problem(
+            data, survey, self.coverage, model.basis(data.device), model.settings.intercept, self.settings.l2
+        )

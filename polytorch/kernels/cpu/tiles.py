@@ -1,0 +1,209 @@
+"""The compiled loops. Each works on one tile of rows at a time, through a table that stays in the cache.
+
+Threads run the same kernel and claim chunks of rows from a shared counter. Every chunk has its own slot
+for sums, so the result does not depend on which thread took which.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+
+from polytorch.kernels.cpu.layout import Layout, Numbers
+from polytorch.kernels.cpu.simd import accumulate, claim, fma, lanes, load, read, store, write, zeros
+
+Array = NDArray[Any]
+
+# Kernels allocate nothing, so they need no reference counts, which would cost more than their arithmetic.
+_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+helper = register_jitable(**_OPTIONS, forceinline=True)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    try:
+        return numba.njit(function, **_OPTIONS, cache=True)
+    except RuntimeError:  # no folder is writable
+        return numba.njit(function, **_OPTIONS)
+
+
+@helper
+def _claim_rows(counter: Array, size: int, rows: int) -> tuple[int, int]:
+    first = claim(counter) * size
+    return first, first + size if first + size < rows else rows
+
+
+@helper
+def _whole_tile(row: int, rows: int, table: Array) -> int:
+    """Where the tile for `row` starts. The last one moves back over its neighbour, so none is partial."""
+    return row if row + lanes(table) <= rows else rows - lanes(table)
+
+
+@helper
+def _read_weights(weight: Array, start: int, repeats: int, table: Array, slot: int) -> None:
+    """The tile's row weights, zero for repeated rows. With no weights the slot keeps its initial ones."""
+    if len(weight):
+        read(weight, start, 0, 0.0, 1.0, table, slot)
+    for lane in range(repeats):
+        table[slot, lane] = 0
+
+
+@helper
+def _fill(x: Array, start: int, layout: Layout, numbers: Numbers, table: Array) -> None:
+    """Both halves' terms for one tile, without their gains."""
+    powers = layout.powers
+    for i in range(len(powers)):
+        read(x, start, layout.columns[i], numbers.center[i], numbers.scale[i], table, powers[i, 0])
+    for i in range(len(numbers.mixing) - 1, -1, -1):  # last first, as each needs the earlier ones unmixed
+        u = zeros(table)
+        for j in range(i + 1):
+            u = fma(load(table, powers[j, 0]), numbers.mixing[i, j], u)
+        store(table, powers[i, 0], u)
+    for i in range(len(powers)):
+        u = load(table, powers[i, 0])
+        previous, current = load(table, 0), u - numbers.shift[i, 0]
+        store(table, powers[i, 0], current)
+        for k in range(1, layout.limits[i]):
+            previous, current = (
+                current,
+                fma(u - numbers.shift[i, k], current, previous * -numbers.coupling[i, k]),
+            )
+            store(table, powers[i, k], current)
+    products = layout.products
+    for i in range(len(products)):
+        store(table, products[i, 0], load(table, products[i, 1]) * load(table, products[i, 2]))
+
+
+@helper
+def _predict(strips: Array, weights: Array, target: int, table: Array) -> Any:
+    prediction = zeros(table)
+    cell = 0
+    for strip in range(len(strips)):
+        partial = zeros(table)
+        for inner in range(strips[strip, 1], strips[strip, 2]):
+            partial = fma(load(table, inner), weights[target, cell], partial)
+            cell += 1
+        prediction = fma(load(table, strips[strip, 0]), partial, prediction)
+    return prediction
+
+
+@kernel
+def evaluate(
+    x: Array,
+    layout: Layout,
+    numbers: Numbers,
+    weights: Array,
+    out: Array,
+    size: int,
+    counter: Array,
+    table: Array,
+) -> None:
+    while True:
+        first, stop = _claim_rows(counter, size, len(x))
+        if first >= stop:
+            return
+        for row in range(first, stop, lanes(table)):
+            start = _whole_tile(row, len(x), table)
+            _fill(x, start, layout, numbers, table)
+            for target in range(len(weights)):
+                write(out, target, start, _predict(layout.strips, weights, target, table))
+
+
+@kernel
+def design(
+    x: Array,
+    layout: Layout,
+    numbers: Numbers,
+    gains: Array,
+    out: Array,
+    size: int,
+    counter: Array,
+    table: Array,
+) -> None:
+    while True:
+        first, stop = _claim_rows(counter, size, len(x))
+        if first >= stop:
+            return
+        for row in range(first, stop, lanes(table)):
+            start = _whole_tile(row, len(x), table)
+            _fill(x, start, layout, numbers, table)
+            for term in range(len(gains)):
+                product = load(table, layout.pairs[term, 0]) * load(table, layout.pairs[term, 1])
+                write(out, term, start, product * gains[term])
+
+
+@kernel
+def gradient(
+    x: Array,
+    y: Array,
+    weight: Array,
+    layout: Layout,
+    numbers: Numbers,
+    weights: Array,
+    huber: Array,
+    out: Array,
+    size: int,
+    counter: Array,
+    table: Array,
+    sums: Array,
+) -> None:
+    strips = layout.strips
+    target_slot, weight_slot = len(table) - 2, len(table) - 1
+    while True:
+        first, stop = _claim_rows(counter, size, len(x))
+        if first >= stop:
+            return
+        for row in range(first, stop, lanes(table)):
+            start = _whole_tile(row, len(x), table)
+            _fill(x, start, layout, numbers, table)
+            _read_weights(weight, start, row - start, table, weight_slot)
+            cell = 0
+            for target in range(len(weights)):
+                center, scale = numbers.target_center[target], 1 / numbers.target_scale[target]
+                read(y, start, target, center, scale, table, target_slot)
+                residual = _predict(strips, weights, target, table) - load(table, target_slot)
+                pull = residual
+                if len(huber):
+                    pull = max(min(residual, huber[target]), -huber[target])
+                    residual = residual + residual - pull
+                pull = pull * load(table, weight_slot)
+                accumulate(sums, cell, pull, residual)
+                cell += 1
+                for strip in range(len(strips)):
+                    scaled = pull * load(table, strips[strip, 0])
+                    for inner in range(strips[strip, 1], strips[strip, 2]):
+                        accumulate(sums, cell, scaled, load(table, inner))
+                        cell += 1
+        for cell in range(len(sums)):
+            total = 0.0
+            for lane in range(sums.shape[1]):
+                total += sums[cell, lane]
+                sums[cell, lane] = 0
+            out[first // size, cell] = total
+
+
+@kernel
+def summarise(
+    values: Array, weight: Array, pivot: Array, out: Array, size: int, counter: Array, table: Array
+) -> None:
+    """`out` is (chunks, 4 * columns, lanes): each lane keeps its own minimum, maximum and two sums."""
+    columns = len(pivot)
+    while True:
+        first, stop = _claim_rows(counter, size, len(values))
+        if first >= stop:
+            return
+        summary = out[first // size]
+        for row in range(first, stop, lanes(table)):
+            start = _whole_tile(row, len(values), table)
+            _read_weights(weight, start, row - start, table, 1)
+            for low in range(columns):
+                high, linear, square = low + columns, low + 2 * columns, low + 3 * columns
+                read(values, start, low, 0.0, 1.0, table, 0)
+                value = load(table, 0)
+                store(summary, low, min(value, load(summary, low)))
+                store(summary, high, max(value, load(summary, high)))
+                offset = value - pivot[low]
+                weighted = offset * load(table, 1)
+                store(summary, linear, weighted + load(summary, linear))
+                store(summary, square, fma(weighted, offset, load(summary, square)))

@@ -1,0 +1,180 @@
+"""The torch module."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from polytorch.data.arrays import as_source
+from polytorch.data.dataset import Dataset
+from polytorch.data.selection import select_rows
+from polytorch.data.strays import Coverage, cover
+from polytorch.data.survey import Survey
+from polytorch.errors import InputError
+from polytorch.kernels import choose_kernels
+from polytorch.kernels.basis import Basis, Scales, features
+from polytorch.kernels.terms import Terms, plan_terms
+from polytorch.model.scaling import fit_scales, power_scales
+from polytorch.settings import ModelSettings, Scaling
+
+
+def asked_limits(settings: ModelSettings, inputs: int) -> tuple[int, ...]:
+    """The highest power of each input that the settings allow."""
+    if settings.degree == "auto":
+        raise InputError("degree: auto needs data to choose from; pass it to polytorch.fit")
+    if isinstance(settings.degree, int):
+        return (settings.degree,) * inputs
+    if len(settings.degree) != inputs:
+        raise InputError(f"degree lists {len(settings.degree)} limits, but there are {inputs} inputs")
+    return settings.degree
+
+
+def carried_terms(settings: ModelSettings, inputs: int, coverage: Coverage) -> Terms:
+    """The terms asked for, less the powers that an input with few distinct values cannot carry."""
+    asked = asked_limits(settings, inputs)
+    limits = list(asked)
+    for column, levels in coverage.levels.items():
+        # With no intercept, the origin is one more point that the polynomial passes through.
+        count = len(levels) + (not settings.intercept and not bool((levels == 0).any()))
+        limits[column] = min(limits[column], count - 1)
+    return plan_terms(tuple(limits), max(asked), settings.interactions)
+
+
+class Polynomial(nn.Module):
+    """A polynomial in any number of inputs, with all interactions up to `degree`.
+
+    It takes raw inputs and returns values in the targets' units. `weight` (targets, terms - 1) and `bias`
+    apply to scaled features; call `fit_scaling` once before training. The scaling stays in float64 under
+    `.float()`, so inputs with large offsets keep their resolution.
+    """
+
+    center: Tensor
+    limits: Tensor
+    scaled: Tensor
+    stages: Tensor
+    target_center: Tensor
+    target_scale: Tensor
+
+    def __init__(
+        self,
+        inputs: int = 1,
+        degree: int | Sequence[int] = 2,
+        targets: int = 1,
+        scaling: Scaling = "orthonormal",
+        interactions: int | None = None,
+        intercept: bool = True,
+    ) -> None:
+        super().__init__()
+        if inputs < 1 or targets < 1:
+            raise InputError(f"inputs and targets must be at least 1, not {inputs} and {targets}")
+        self.inputs, self.targets = inputs, targets
+        self.settings = ModelSettings.parse(
+            {"degree": degree, "scaling": scaling, "interactions": interactions, "intercept": intercept}
+        )
+        limits = asked_limits(self.settings, inputs)
+        self.degree = max(limits)
+        terms = plan_terms(limits, self.degree, interactions)
+        self.weight = nn.Parameter(torch.zeros(targets, len(terms) - 1, dtype=torch.float64))
+        self.bias = nn.Parameter(torch.zeros(targets, dtype=torch.float64))
+        origin = torch.zeros(inputs, dtype=torch.float64)
+        self._install(terms, power_scales(terms, origin, origin + 1, targets), flat=False, scaled=False)
+
+    def fit_scaling(self, x: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the scaling to the data, leave out the powers that they cannot carry, and zero the weights.
+
+        If `y` is (rows,), the module's output is too, so a loss never broadcasts to (rows, rows).
+        """
+        source = as_source(x, y, sample_weight)
+        self.require_shape(len(source.schema.inputs), len(source.schema.targets))
+        kernels = choose_kernels(source.device, source.span, self.inputs)
+        part = select_rows(Dataset.of(source, source.device), kernels).training
+        self.scale_to(part.survey, cover(part, self.degree, seed=0), source.schema.flat, seed=0)
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(..., inputs), or (rows,) for one input, to (..., targets). Floating inputs keep their dtype."""
+        if x.dim() == 1 and self.inputs == 1:
+            x = x[:, None]
+        if x.dim() == 0 or x.shape[-1] != self.inputs:
+            raise InputError(f"the model has {self.inputs} inputs, but x has shape {tuple(x.shape)}")
+        design = features(
+            x.reshape(-1, self.inputs), self.scales, self.stages, self._sizes, self.weight.dtype
+        )
+        scaled = nn.functional.linear(design[1:].T, self.weight, self.bias)
+        y = (scaled * self.target_scale + self.target_center).reshape(x.shape[:-1] + self.target_center.shape)
+        return y.to(x.dtype) if x.is_floating_point() else y
+
+    @property
+    def scales(self) -> Scales:
+        *rest, center, scale = [getattr(self, name) for name in Scales._fields]
+        return Scales(*rest, target_center=center.reshape(-1), target_scale=scale)
+
+    def basis(self, device: torch.device) -> Basis:
+        return Basis(self.terms, self.scales.to(device))
+
+    def stacked_weights(self) -> Tensor:
+        """(terms, targets) in float64, the bias first: the form that kernels and solvers use."""
+        return torch.cat([self.bias.detach()[None], self.weight.detach().T]).double()
+
+    def set_weights(self, stacked: Tensor) -> None:
+        self.bias.detach().copy_(stacked[0])
+        self.weight.detach().copy_(stacked[1:].T)
+
+    def require_shape(self, inputs: int, targets: int) -> None:
+        if (inputs, targets) != (self.inputs, self.targets):
+            raise InputError(
+                f"the model has {self.inputs} inputs and {self.targets} targets, but the data have "
+                f"{inputs} and {targets}"
+            )
+
+    def scale_to(self, survey: Survey, coverage: Coverage, flat: bool, seed: int) -> None:
+        """`fit_scaling`, for rows that have been surveyed already."""
+        settings = self.settings
+        terms = carried_terms(settings, self.inputs, coverage)
+        random = np.random.default_rng(seed)
+        self._install(
+            terms, fit_scales(settings.scaling, terms, survey, coverage, settings.intercept, random), flat
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"inputs={self.inputs}, degree={self.settings.degree}, targets={self.targets}, "
+            f"scaling={self.settings.scaling!r}, terms={len(self.terms)}"
+        )
+
+    def _install(self, terms: Terms, scales: Scales, flat: bool, scaled: bool = True) -> None:
+        """Take on these terms and scales. The parameters stay the same objects, for optimisers made earlier."""
+        device = self.weight.device
+        self.terms, self._sizes = terms, terms.stages[1]
+        buffers = scales._asdict() | {
+            "target_center": scales.target_center.reshape(() if flat else -1),
+            "limits": torch.tensor(terms.limits),
+            "scaled": torch.tensor(scaled),
+            "stages": torch.from_numpy(terms.stages[0]),
+        }
+        self._buffers.update({name: values.to(device, copy=True) for name, values in buffers.items()})
+        self._non_persistent_buffers_set.add("stages")
+        self.weight.data, self.weight.grad = self.weight.new_zeros(self.targets, len(terms) - 1), None
+        self.bias.detach().zero_()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        exact = {name: getattr(self, name) for name in Scales._fields}
+        super()._apply(fn, recurse)
+        for name, values in exact.items():
+            if (moved := getattr(self, name)).dtype != torch.float64:
+                setattr(self, name, values.to(moved.device))
+        return self
+
+    def _load_from_state_dict(
+        self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # Fitting the scaling changes shapes, so take on the saved ones first.
+        saved = [state_dict.get(prefix + name) for name in ("limits", *Scales._fields)]
+        if all(values is not None for values in saved) and len(state_dict[prefix + "limits"]) == self.inputs:
+            limits, *numbers = [state_dict[prefix + name] for name in ("limits", *Scales._fields)]
+            scales = Scales(*numbers)
+            terms = plan_terms(tuple(limits.tolist()), self.degree, self.settings.interactions)
+            self._install(terms, scales, flat=scales.target_center.dim() == 0)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -1,0 +1,58 @@
+"""How close to the optimum float arithmetic can come, and when a fit must say that it fell short."""
+
+import torch
+from torch import Tensor
+
+from polytorch.data.sampling import Sample
+from polytorch.kernels.basis import Basis
+from polytorch.model.scaling import power_scales
+from polytorch.solvers.factor import Factor, Spectral, chunk_rows, triangle
+from polytorch.solvers.problem import Problem
+
+MAX_CONDITION = 1e9
+LEAST_GAP = 2e-9  # the closed form, which measures the gap, is itself no better
+EXACT_FIT = 1e-6  # residuals count as at least this share of the targets' spread
+
+
+def gap_unit(problem: Problem, residual: Tensor) -> Tensor:
+    """(targets,): what the gap divides by, given the length of the optimal residual."""
+    return residual.maximum(EXACT_FIT * problem.total_squares.sqrt()).clamp(min=1e-300)
+
+
+class Rounding:
+    """An upper estimate of the gap that rounding alone causes, in units of the arithmetic's epsilon."""
+
+    def __init__(self, problem: Problem, factor: Factor) -> None:
+        self._problem, self._condition = problem, factor.condition
+        self._sizes = factor.norms
+        mixing = problem.basis.scales.mixing
+        if mixing.numel():  # whitening cancels digits, and every power of the result repeats the error
+            powers = torch.from_numpy(problem.basis.terms.powers).to(mixing)
+            self._sizes = self._sizes * problem.free_part(1 + powers @ mixing.abs().sum(1, keepdim=True) / 2)
+
+    def __call__(self, weights: Tensor, unit: Tensor) -> Tensor:
+        summands = torch.linalg.vector_norm(self._sizes * weights, dim=0) + self._problem.total_squares.sqrt()
+        return summands / unit * 2 + self._condition
+
+
+def rounding_gap(growth: float, dtype: torch.dtype = torch.float64) -> float:
+    return growth * torch.finfo(dtype).eps + LEAST_GAP
+
+
+def beyond_precision(problem: Problem, factor: Factor, sample: Sample) -> bool:
+    """Whether the factor of this sample keeps a direction that it cannot resolve, or dropped a real one."""
+    if factor.condition > MAX_CONDITION:
+        return True
+    if factor.rank >= min(problem.size, len(sample)):
+        return False
+    # Giving every row the same length stops a few huge ones from hiding what the rest determine.
+    terms, coverage = problem.basis.terms, problem.coverage
+    plain = Basis(terms, power_scales(terms, coverage.median, 2 / coverage.width, problem.targets))
+    x = sample.rows.x
+    if problem.size < len(terms):
+        x = torch.cat([x, torch.zeros_like(x[:1])])
+    chunks = (plain.features(chunk) for chunk in x.split(chunk_rows(len(terms), problem.device)))
+    rows = triangle((chunk / chunk.abs().amax(0) for chunk in chunks), len(terms), problem.device)
+    if not rows.isfinite().all():
+        return True
+    return Spectral(rows, 1 / MAX_CONDITION).rank - (len(terms) - problem.size) > factor.rank

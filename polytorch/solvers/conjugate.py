@@ -1,0 +1,147 @@
+"""The default optimiser: batches that grow to all rows, along preconditioned conjugate directions."""
+
+import math
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytorch.errors import DivergedError
+from polytorch.settings import TrainSettings
+from polytorch.solvers.directions import Point, conjugate_points
+from polytorch.solvers.gauge import Gauge, Reading
+from polytorch.solvers.monitor import Monitor
+from polytorch.solvers.objective import Objective, Slope
+from polytorch.solvers.preconditioner import MANY_TERMS, Preconditioning
+from polytorch.solvers.problem import Solution, Status
+
+MAX_REDRAWS = 2
+STALL_STEPS = 5  # without a better gradient, after which rounding is all that is left
+WARM_UP_STEPS = 5
+
+
+class _Visit(NamedTuple):
+    point: Point
+    reading: Reading
+
+
+class Conjugate:
+    def __init__(
+        self, objective: Objective, settings: TrainSettings, monitor: Monitor, random: np.random.Generator
+    ) -> None:
+        self._objective, self._problem = objective, objective.problem
+        self._settings, self._monitor, self._random = settings, monitor, random
+        self._tolerance, self._steered = settings.target_gap, settings.precondition == "auto"
+        self._builder = Preconditioning(objective, random)
+        self._preconditioner = self._builder.first()
+        self._redraws = MAX_REDRAWS if self._steered and not self._preconditioner.exact else 0
+        self._dtype = objective.final_dtype
+        self._epochs = 0
+
+    def descend(self, weights: Tensor) -> Solution:
+        if self._steered and not self._preconditioner.exact:
+            weights = self._warm_up(weights)
+        while True:
+            gauge = Gauge(self._objective, self._preconditioner, self._tolerance)
+            (point, reading), stop = self._on_all_rows(weights, gauge)
+            if stop is not None:
+                break
+            self._preconditioner = self._builder.redrawn(self._preconditioner)
+            self._redraws -= 1
+            far = reading.distance > math.sqrt(self._problem.size / self._preconditioner.rows)
+            weights = self._warm_up(torch.zeros_like(weights)) if far else point.weights
+        weights = point.weights
+        if self._steered and self._preconditioner.exact and stop == "converged":
+            weights = weights - point.newton  # refines the last digits at no cost
+        return gauge.conclude(weights, point.slope.loss, reading, stop, "conjugate")
+
+    def _on_all_rows(self, weights: Tensor, gauge: Gauge) -> tuple[_Visit, Status | None]:
+        """The best point reached and why descent stopped, or None if it needs a better preconditioner."""
+        factor = self._preconditioner.factor if self._steered else self._builder.identity
+        visits: list[_Visit] = []
+        for point in conjugate_points(self._slope_on_all, weights, factor):
+            reading = gauge.read(
+                point.weights, point.slope, self._dtype, point.newton if self._steered else None
+            )
+            if not math.isfinite(reading.distance):
+                break
+            visits.append(_Visit(point, reading))
+            self._record(point, self._problem.survey.rows, reading.gap)
+            if reading.gap <= self._tolerance:
+                return visits[-1], "converged"
+
+            best = min(
+                range(len(visits)), key=lambda at: visits[at].reading.distance + visits[at].reading.rounding
+            )
+            if self._epochs >= self._settings.max_epochs:
+                return visits[best], "out of epochs"
+            if self._dtype == self._objective.final_dtype and self._at_floor(reading, len(visits) - 1 - best):
+                return visits[best], "precision-limited"
+            rate = _contraction([visit.reading.distance for visit in visits])
+            if self._redraws and self._too_slow(reading, rate, len(visits)):
+                return visits[best], None
+            if self._dtype != self._objective.final_dtype:
+                self._choose_dtype(reading, reading.distance * rate)
+        if self._dtype == self._objective.final_dtype:
+            raise DivergedError(
+                "the loss overflowed; lower degree, or use scaling: orthonormal and precision: auto"
+            )
+        self._dtype = self._objective.final_dtype
+        return self._on_all_rows(weights, gauge)
+
+    def _slope_on_all(self, weights: Tensor) -> Slope:
+        self._epochs += 1
+        return self._objective.on_all(weights, self._dtype)
+
+    def _warm_up(self, weights: Tensor) -> Tensor:
+        """Steps on samples, each until it is closer to its own optimum than that is to the true one."""
+        problem, preconditioner = self._problem, self._preconditioner
+        gauge = Gauge(self._objective, preconditioner, self._tolerance)
+        largest = preconditioner.sample or problem.coverage.whole()
+        small = len(largest) // 16
+        for sample in (
+            [largest.thinned(small, self._random), largest] if small > 40 * problem.size else [largest]
+        ):
+            slope_at = partial(self._objective.on_sample, sample.weighted, dtype=self._objective.final_dtype)
+            noise = math.sqrt(problem.size / len(sample))
+            for point in islice(conjugate_points(slope_at, weights, preconditioner.factor), WARM_UP_STEPS):
+                reading = gauge.read(point.weights, point.slope, self._objective.final_dtype, point.newton)
+                self._record(point, len(sample))
+                if reading.distance < noise:
+                    break
+            if reading.distance < (math.inf if sample is largest else noise):
+                weights = point.weights
+        self._choose_dtype(reading, noise)
+        return weights
+
+    def _choose_dtype(self, reading: Reading, expected: float) -> None:
+        """float32 serves while the next gap will be well above its rounding, and above the tolerance."""
+        rough = expected > max(4 * reading.rough_rounding, self._tolerance)
+        self._dtype = self._objective.rough_dtype if rough else self._objective.final_dtype
+
+    def _at_floor(self, reading: Reading, steps_since_best: int) -> bool:
+        if reading.rounding > self._tolerance and reading.bound < self._tolerance:
+            return True
+        return steps_since_best >= STALL_STEPS and reading.distance < 10 * reading.rounding
+
+    def _too_slow(self, reading: Reading, rate: float, steps: int) -> bool:
+        if steps < 4 or reading.distance < reading.rounding:
+            return False
+        allowed = 45 if self._problem.size > MANY_TERMS else 17
+        bound = reading.distance * math.sqrt(self._preconditioner.slack)
+        return rate >= 1 or bound * rate ** max(allowed - steps, 3) > self._tolerance
+
+    def _record(self, point: Point, batch_rows: int, gap_estimate: float | None = None) -> None:
+        step_size = float(point.step_size.mean())
+        self._monitor.record(point.weights, point.slope.loss, batch_rows, step_size, gap_estimate)
+
+
+def _contraction(distances: list[float]) -> float:
+    """By how much recent steps have shrunk the gap. A first step shrinks it by about the gap itself."""
+    recent = distances[-5:]
+    if len(recent) == 1 or not recent[0]:
+        return min(recent[-1], 0.5)
+    return (recent[-1] / recent[0]) ** (1 / (len(recent) - 1))

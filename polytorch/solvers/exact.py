@@ -1,0 +1,116 @@
+"""The closed form, in float64 and in chunks. It judges descent, so it uses none of descent's kernels."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from polytorch.errors import InputError
+from polytorch.solvers.accuracy import Rounding, beyond_precision, gap_unit, rounding_gap
+from polytorch.solvers.factor import (
+    Factor,
+    Spectral,
+    cholesky,
+    chunk_rows,
+    gram,
+    refuse_unfactorable,
+    require_finite,
+    triangle,
+)
+from polytorch.solvers.problem import Problem, Solution
+
+Method = Literal["auto", "qr", "normal"]
+
+EPSILON = torch.finfo(torch.float64).eps
+TOLERANCE = 1e-6
+ACCURATE = 2e-10  # a gap that needs no refinement
+SMALL_WORK = 1e7  # rows · terms², below which refinement is too cheap to skip
+NORMAL_CUTOFF = 1e-6  # singular values that the normal equations cannot tell from zero
+
+
+def solve_exactly(problem: Problem, method: Method = "auto") -> Solution:
+    """`auto` takes the normal equations where they are accurate, and otherwise QR, which is slower."""
+    if method not in ("auto", "qr", "normal"):
+        raise InputError(f"method should be 'auto', 'qr' or 'normal', not {method!r}")
+    rows, size = problem.survey.rows, problem.size
+    refuse_unfactorable(size if method == "normal" else rows, size, "the closed form")
+    solved = None
+    if method == "normal" or (method == "auto" and rows >= size):
+        solved = _by_normal_equations(problem, any_rank=method == "normal")
+    used: Method = "qr" if solved is None else "normal"
+    factor, weights, squares = solved or _by_qr(problem)
+
+    rounding = Rounding(problem, factor)
+    growth = float(rounding(weights, gap_unit(problem, squares.sqrt())).max())
+    error = growth * EPSILON * (factor.condition if used == "normal" else 1)
+    if error > ACCURATE or rows * size**2 < SMALL_WORK or problem.penalty is not None:
+        gradient, squares = _gradient(problem, weights)
+        if factor.condition**2 * EPSILON < 1e-2:  # beyond this a step of refinement would do harm
+            step = factor.solve(gradient)
+            weights, error = weights - step, error * factor.condition**2 * EPSILON
+        growth = float(rounding(weights, gap_unit(problem, squares.sqrt())).max())
+
+    gap = rounding_gap(growth) + (error if used == "normal" else 0)
+    if beyond_precision(problem, factor, problem.coverage.whole()):
+        gap = float("inf")
+    status: Literal["converged", "precision-limited"] = (
+        "converged" if gap <= TOLERANCE else "precision-limited"
+    )
+    return Solution(weights, squares, status, gap, factor.rank, used, "torch", factor=factor)
+
+
+def expected_seconds(rows: int, terms: int, device: torch.device) -> float:
+    """A rough time for the closed form. It depends on no clock, so a config always gets the same check."""
+    speed = 5e12 if device.type == "cuda" else 2.5e10 * torch.get_num_threads()
+    return (rows * (terms**2 / 2 + 100 * terms) + min(rows, terms) * terms**2) / speed
+
+
+def _augmented(problem: Problem, penalised: bool = True) -> Iterator[Tensor]:
+    """Chunks of the transpose of [design, targets], each row times the root of its weight."""
+    basis = problem.basis
+    for rows in problem.data.batches("closed form", chunk_rows(len(basis.terms), problem.device)):
+        chunk = torch.cat([problem.contract(basis.features(rows.x)), basis.scaled_targets(rows.y).T])
+        yield chunk if rows.weight is None else chunk.mul_(rows.weight.sqrt())
+    if penalised and problem.penalty is not None and problem.data.workers.rank == 0:
+        yield torch.cat(
+            [problem.penalty, problem.penalty.new_zeros(problem.targets, problem.penalty.shape[1])]
+        )
+
+
+def _by_normal_equations(problem: Problem, any_rank: bool) -> tuple[Factor, Tensor, Tensor] | None:
+    size = problem.size
+    total = problem.total_squares.new_zeros(size + problem.targets, size + problem.targets)
+    products = problem.data.workers.sum(gram(_augmented(problem), total))
+    moments = products[:size, size:]
+    factor: Factor | None = cholesky(products[:size, :size].clone(), 1e-6)
+    if factor is None:
+        if not any_rank:
+            return None
+        norms = require_finite(products).diagonal()[:size].sqrt().clamp(min=1e-150)
+        values, vectors = torch.linalg.eigh(products[:size, :size] / norms / norms[:, None])
+        factor = Spectral(values.clamp(min=0).sqrt()[:, None] * vectors.T * norms, NORMAL_CUTOFF)
+    weights = factor.solve(moments)
+    return factor, weights, (products.diagonal()[size:] - (weights * moments).sum(0)).clamp(min=0)
+
+
+def _by_qr(problem: Problem) -> tuple[Factor, Tensor, Tensor]:
+    size, width = problem.size, problem.size + problem.targets
+    parts = problem.data.workers.gather(triangle(_augmented(problem), width, problem.device))
+    reduced = parts[0] if len(parts) == 1 else triangle((part.T for part in parts), width, problem.device)
+    design, targets = reduced[:, :size], reduced[:, size:]
+    factor = Spectral(design)
+    weights = factor.from_whitened(factor.left.T @ targets)
+    return factor, weights, (design @ weights - targets).square().sum(0)
+
+
+def _gradient(problem: Problem, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Half the gradient and the sum of squares, from the residuals themselves."""
+    sums = weights.new_zeros(problem.size + 1, problem.targets)
+    for chunk in _augmented(problem, penalised=False):
+        design = chunk[: problem.size]
+        residual = design.T @ weights - chunk[problem.size :].T
+        sums[:-1] += design @ residual
+        sums[-1] += residual.square().sum(0)
+    sums = problem.data.workers.sum(sums)
+    return problem.penalised(sums[:-1], weights), sums[-1]

@@ -1,0 +1,162 @@
+"""Factors of a design matrix A, built from chunks of its transpose, with the rank handled explicitly.
+
+Columns are equilibrated first, so that neither the condition number nor the rank depends on their units.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from polytorch.errors import InputError
+
+RANK_CUTOFF = 1e-13  # singular values below this share of the largest count as zero
+MAX_FACTORED_TERMS = 12_000
+SYRK_TERMS = 400  # from here on, NumPy's symmetric product repays the hand-over between thread pools
+
+
+def refuse_unfactorable(rows: int, terms: int, purpose: str) -> None:
+    if min(rows, terms) * terms > MAX_FACTORED_TERMS**2:
+        raise InputError(
+            f"{purpose} for {terms:,} terms needs matrices of {8e-9 * min(rows, terms) * terms:.1f} GB, past the "
+            f"limit of {MAX_FACTORED_TERMS:,} terms; lower degree, set interactions, or use fewer inputs"
+        )
+
+
+def require_finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise InputError("the powers of the inputs overflow; lower degree or use scaling: orthonormal")
+    return values
+
+
+class Factor(ABC):
+    """A matrix T, (terms, rank), for which the columns of A·T are orthonormal. T·Tᵀ inverts AᵀA."""
+
+    norms: Tensor  # (terms, 1): the length of each column of A
+    rank: int
+    condition: float  # of the equilibrated A, over the kept directions
+
+    @abstractmethod
+    def from_whitened(self, values: Tensor) -> Tensor:
+        """T @ values."""
+
+    @abstractmethod
+    def to_whitened(self, gradient: Tensor) -> Tensor:
+        """Tᵀ @ gradient."""
+
+    def solve(self, gradient: Tensor) -> Tensor:
+        return self.from_whitened(self.to_whitened(gradient))
+
+    def sketch(self, normals: Tensor) -> Tensor:
+        """Random weights from (terms, k) standard normals. A row's mean squared prediction is its leverage."""
+        return self.from_whitened(normals)
+
+
+class Identity(Factor):
+    """The claim that the features are orthonormal on the data as they are."""
+
+    def __init__(self, terms: int, total_weight: float, device: torch.device) -> None:
+        self._norm = math.sqrt(total_weight)
+        self.norms = torch.full((terms, 1), self._norm, dtype=torch.float64, device=device)
+        self.rank, self.condition = terms, 1.0
+
+    def from_whitened(self, values: Tensor) -> Tensor:
+        return values / self._norm
+
+    def to_whitened(self, gradient: Tensor) -> Tensor:
+        return gradient / self._norm
+
+
+class Cholesky(Factor):
+    """From AᵀA: quick, but it squares the condition number. Get one from `cholesky`."""
+
+    def __init__(self, lower: Tensor, norms: Tensor) -> None:
+        self._lower, self.norms, self.rank = lower, norms, len(lower)
+        # Two steps of the power method at each end of the spectrum. The start is fixed and unstructured.
+        start = (
+            torch.arange(4 * len(lower), dtype=lower.dtype, device=lower.device).square_().sin_().view(-1, 4)
+        )
+        small, large = self._divide(self._divide(start, True), False), lower.T @ (lower @ start)
+        ends = torch.stack(
+            [self._divide(small, True).norm() / small.norm(), (lower @ large).norm() / large.norm()]
+        )
+        self.condition = float(ends.prod())
+
+    def from_whitened(self, values: Tensor) -> Tensor:
+        return self._divide(values.to(self._lower.dtype), True) / self.norms
+
+    def to_whitened(self, gradient: Tensor) -> Tensor:
+        return self._divide((gradient / self.norms).to(self._lower.dtype), False).double()
+
+    def _divide(self, values: Tensor, transposed: bool) -> Tensor:
+        return torch.linalg.solve_triangular(
+            self._lower.T if transposed else self._lower, values, upper=transposed
+        )
+
+
+class Spectral(Factor):
+    """From the SVD of any matrix with the same AᵀA, such as QR's triangle. It copes with any rank."""
+
+    def __init__(self, matrix: Tensor, cutoff: float = RANK_CUTOFF) -> None:
+        self.norms = _lengths(require_finite(torch.linalg.vector_norm(matrix, dim=0)))
+        left, singular, right = torch.linalg.svd(matrix / self.norms.T, full_matrices=False)
+        values = singular.tolist()
+        self.rank = sum(value > cutoff * values[0] for value in values)
+        self.condition = values[0] / values[self.rank - 1] if self.rank else 1.0
+        self.left = left[:, : self.rank]
+        self._right, self._singular = right[: self.rank], singular[: self.rank, None]
+        self._floor = cutoff * values[0] or cutoff
+
+    def from_whitened(self, values: Tensor) -> Tensor:
+        return self._right.T @ (values / self._singular) / self.norms
+
+    def to_whitened(self, gradient: Tensor) -> Tensor:
+        return self._right @ (gradient / self.norms) / self._singular
+
+    def sketch(self, normals: Tensor) -> Tensor:
+        # Dropped directions count as being at the cut-off, so a row that responds to one stands out.
+        kept = self._right @ normals
+        return self.from_whitened(kept) + (normals - self._right.T @ kept) / (self._floor * self.norms)
+
+
+def _lengths(norms: Tensor) -> Tensor:
+    return norms.where(norms > 0, 1.0).double()[:, None]
+
+
+def gram(chunks: Iterable[Tensor], total: Tensor) -> Tensor:
+    """Add AᵀA to `total`."""
+    for chunk in chunks:
+        if chunk.is_cpu and len(chunk) >= SYRK_TERMS:
+            values = chunk.numpy()
+            total += torch.from_numpy(values @ values.T)
+        else:
+            total += chunk @ chunk.T
+    return total
+
+
+def cholesky(products: Tensor, error: float) -> Cholesky | None:
+    """The factor of AᵀA, which is overwritten; None if rounding would leave it wrong by more than `error`."""
+    norms = _lengths(products.diagonal().sqrt())
+    inverse = norms.reciprocal().to(products.dtype)
+    lower, failed = torch.linalg.cholesky_ex(products.mul_(inverse).mul_(inverse.T))
+    if failed:
+        return None
+    factor = Cholesky(lower, norms)
+    return factor if factor.condition**2 * torch.finfo(lower.dtype).eps <= error else None
+
+
+def triangle(chunks: Iterable[Tensor], width: int, device: torch.device) -> Tensor:
+    """R of the QR factorisation of A, with at most `width` rows."""
+    reduced = torch.zeros(0, width, dtype=torch.float64, device=device)
+    for chunk in chunks:
+        reduced = torch.linalg.qr(torch.cat([reduced.T, chunk], dim=1).T, mode="r").R
+    return reduced
+
+
+def chunk_rows(terms: int, device: torch.device) -> int:
+    """Rows per chunk: within the cache for few terms, and long enough to keep BLAS busy for many."""
+    if device.type == "cuda":
+        return max(2**25 // terms, 4096)
+    return max(2**18 // terms, 2048 if terms < SYRK_TERMS else 4096)

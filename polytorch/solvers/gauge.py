@@ -1,0 +1,71 @@
+"""The estimate of the gap, and the verdict that rests on it. Every optimiser ends here."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from polytorch.solvers.accuracy import Rounding, beyond_precision, gap_unit, rounding_gap
+from polytorch.solvers.objective import Objective, Slope
+from polytorch.solvers.preconditioner import Preconditioner
+from polytorch.solvers.problem import Solution, Status
+
+
+class Reading(NamedTuple):
+    """Figures for the worst target."""
+
+    distance: float  # what the gap would be, were the preconditioner exact
+    bound: float  # what it is at most, in exact arithmetic
+    rounding: float  # what the arithmetic of this pass may add
+    rough_rounding: float  # what float32 would
+
+    @property
+    def gap(self) -> float:
+        return self.bound + self.rounding
+
+
+class Gauge:
+    def __init__(self, objective: Objective, preconditioner: Preconditioner, tolerance: float) -> None:
+        self._objective, self._problem = objective, objective.problem
+        self._preconditioner, self._tolerance = preconditioner, tolerance
+        self._rounding = Rounding(self._problem, preconditioner.factor)
+
+    def read(
+        self, weights: Tensor, slope: Slope, dtype: torch.dtype, newton: Tensor | None = None
+    ) -> Reading:
+        """From the slope on all rows. `newton` is the preconditioned gradient, if that is known already."""
+        if newton is None:
+            newton = self._preconditioner.factor.solve(slope.gradient)
+        residual, error = slope.loss.sqrt(), (slope.gradient * newton).sum(0).abs().sqrt()
+        most = error * self._preconditioner.slack**0.5
+        unit = gap_unit(self._problem, residual)
+        figures = [
+            error / unit,
+            most / gap_unit(self._problem, residual - most),
+            self._rounding(weights, unit),
+        ]
+        distance, bound, growth = torch.stack(figures).amax(1).tolist()  # the host waits here, once per pass
+        return Reading(distance, bound, rounding_gap(growth, dtype), rounding_gap(growth, torch.float32))
+
+    def conclude(
+        self, weights: Tensor, loss: Tensor, reading: Reading, otherwise: Status, method: str
+    ) -> Solution:
+        """The solution at these weights. `otherwise` is why the optimiser stopped, if not by converging."""
+        preconditioner, gap = self._preconditioner, reading.gap
+        status = "converged" if gap <= self._tolerance else otherwise
+        sample, factor = preconditioner.sample, preconditioner.factor
+        if not preconditioner.complete or (
+            sample is not None and beyond_precision(self._problem, factor, sample)
+        ):
+            status, gap = "precision-limited", float("inf")
+        return Solution(
+            weights,
+            loss,
+            status,
+            gap,
+            factor.rank,
+            method,
+            self._objective.kernels.name,
+            preconditioner.rows,
+            factor if preconditioner.exact else None,
+        )

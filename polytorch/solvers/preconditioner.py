@@ -1,0 +1,171 @@
+"""An approximate inverse of the loss's curvature, from a sample of rows, and how far to trust it.
+
+The cheapest that serves is used: none, where the scaling has made the features nearly orthonormal; then
+the factor of an even sample; then that of a sample drawn by leverage. It only steers descent and bounds
+the gap. It is never stored in the model.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytorch.data.sampling import PrioritySampler, Sample
+from polytorch.kernels.rows import Rows
+from polytorch.solvers.directions import conjugate_points
+from polytorch.solvers.factor import Factor, Identity, Spectral, cholesky, gram, refuse_unfactorable, triangle
+from polytorch.solvers.objective import Objective, Slope
+
+ALL_ROWS, ALL_ROWS_PER_TERM = 10_000, 40  # up to the larger of these, the sample is every row
+FEW_TERMS = 32  # so few that a factor costs less than testing whether one is needed
+MANY_TERMS = 500
+SKETCHES = 4  # random weights per estimate of the leverages
+MAX_REDRAWS = 5
+SCAN_ROWS = 2**18
+# A direction that rests on this many sampled rows is overstated fourfold with a chance of about 1e-9.
+WELL_SUPPORTED, OVERSTATEMENT = 32, 4.0
+
+
+@dataclass(frozen=True)
+class Preconditioner:
+    factor: Factor
+    slack: float  # the loss is at most slack · gᵀMg above the optimum
+    sample: Sample | None = None  # None for the identity
+    complete: bool = True  # false if the data may have directions that the factor lacks
+
+    @property
+    def exact(self) -> bool:
+        return self.sample is not None and self.sample.stands_for is None
+
+    @property
+    def rows(self) -> int:
+        return 0 if self.sample is None else len(self.sample)
+
+
+class Preconditioning:
+    """Builds the preconditioners of one fit."""
+
+    def __init__(self, objective: Objective, random: np.random.Generator) -> None:
+        self._objective, self._random = objective, random
+        self._problem = problem = objective.problem
+        self.identity = Identity(problem.size, problem.survey.total_weight, problem.device)
+        self._size = min(sample_rows(problem.size, problem.survey.rows), problem.survey.rows // 4)
+
+    def first(self) -> Preconditioner:
+        problem = self._problem
+        if problem.survey.sample.stands_for is None and problem.survey.rows <= all_rows_limit(problem.size):
+            return self._from(problem.survey.sample)
+        if (lowest := self._probe()) is not None:
+            return Preconditioner(self.identity, OVERSTATEMENT / lowest)
+        if problem.size > MANY_TERMS:  # a factor costs many passes, so spend one on choosing its rows
+            built = self._from(self._scan(self.identity)[1])
+        else:
+            built = self._from(problem.coverage.sample(self._size, self._random))
+        return self._completed(built)
+
+    def redrawn(self, current: Preconditioner) -> Preconditioner:
+        """A better one, from rows drawn by their leverage under `current`."""
+        return self._completed(self._from(self._scan(current.factor)[1]))
+
+    def _completed(self, current: Preconditioner) -> Preconditioner:
+        """Directions that a sample lacks may be real, and descent would never notice: test them on all rows."""
+        for _ in range(MAX_REDRAWS):
+            if current.factor.rank == self._problem.size:
+                return current
+            total, sample = self._scan(current.factor)
+            if total <= 3 * current.factor.rank + 4:  # the true leverages add up to the rank
+                return current
+            current = self._from(sample)
+        return replace(current, complete=current.factor.rank == self._problem.size)
+
+    def _probe(self) -> float | None:
+        """The lowest curvature on a sample, if plain descent there quickly recovers known weights."""
+        problem, objective = self._problem, self._objective
+        size = max(10 * problem.size, 4096)
+        cheaper_to_factor = problem.size <= MANY_TERMS and problem.survey.rows < 16 * size
+        if problem.size <= FEW_TERMS or cheaper_to_factor or problem.coverage.strays is not None:
+            return None
+        sample = problem.coverage.sample(size, self._random).weighted
+        # With every scaled target zero the known weights are zero too, and the weights are the error.
+        rows = Rows(sample.x, problem.basis.scales.target_center[:1].expand(len(sample), 1), sample.weight)
+        curvature = 0.0
+
+        def slope_at(weights: Tensor) -> Slope:
+            nonlocal curvature
+            slope = objective.on_sample(rows, weights, objective.rough_dtype)
+            curvature = float((slope.gradient * weights).sum()) / problem.survey.total_weight
+            return slope
+
+        lowest = 1.0
+        for point in islice(conjugate_points(slope_at, self._normals(1), self.identity), 30):
+            error = float(point.weights.square().sum())
+            lowest = min(curvature / error, lowest)
+            if not lowest > 0.03:
+                break
+            if error < 1e-8:  # a direction that descent cannot see would start this small once in 10,000
+                return lowest
+        return None
+
+    def _from(self, sample: Sample) -> Preconditioner:
+        factor = self._factor(sample.weighted)
+        if sample.stands_for is None:
+            return Preconditioner(factor, 1.01, sample)
+        # A row that stands for k overstates the curvature at most k times. Where a direction rests on
+        # many rows, chance does far less.
+        leverage = self._leverage(sample.weighted, factor.sketch(self._normals(2 * SKETCHES)))
+        counts = sample.counts()
+        most, decisive = torch.stack([counts, counts * (leverage > 1 / WELL_SUPPORTED)]).amax(1).tolist()
+        return Preconditioner(factor, 1.25 * min(most, max(decisive, OVERSTATEMENT)), sample)
+
+    def _factor(self, rows: Rows) -> Factor:
+        problem, objective = self._problem, self._objective
+        refuse_unfactorable(len(rows), problem.size, "the preconditioner that these inputs need")
+        attempts = [(torch.float64, 1e-3)] if len(rows) >= problem.size else []
+        if (
+            objective.rough_dtype == torch.float32
+            and problem.size > FEW_TERMS
+            and len(rows) < problem.survey.rows
+        ):
+            attempts.insert(0, (torch.float32, 0.02))
+        for dtype, error in attempts:
+            total = torch.zeros(problem.size, problem.size, dtype=dtype, device=problem.device)
+            if factor := cholesky(gram(objective.design(rows, dtype), total), error):
+                return factor
+        return Spectral(triangle(objective.design(rows), problem.size, problem.device))
+
+    def _scan(self, factor: Factor) -> tuple[float, Sample]:
+        """One pass: the sum of all rows' leverages under this factor, and a sample drawn by them."""
+        problem, data = self._problem, self._problem.data
+        many = problem.size > MANY_TERMS
+        sketch = factor.sketch(self._normals(SKETCHES * (2 if many else 1)))
+        seed = int(self._random.integers(2**62)) + data.workers.rank
+        sampler = PrioritySampler(self._size, problem.survey.sample.rows[:0], seed)
+        total = sketch.new_zeros(())
+        for rows in data.batches("preconditioning", SCAN_ROWS * (64 if sketch.is_cuda else 1)):
+            leverage = self._leverage(rows, sketch).nan_to_num(1e300, 1e300)
+            total += leverage.sum()
+            # No true leverage passes 1, and an even share guards against a low estimate.
+            capped = leverage.where(leverage < 1, 1 + leverage.log())
+            sampler.offer(rows, capped + 0.25 * problem.size / problem.survey.rows)
+        return float(data.workers.sum(total)), sampler.sample(data.workers)
+
+    def _leverage(self, rows: Rows, sketch: Tensor) -> Tensor:
+        leverage = self._objective.predict(rows.x, sketch).square_().mean(1)
+        return leverage if rows.weight is None else leverage * rows.weight
+
+    def _normals(self, columns: int) -> Tensor:
+        return torch.from_numpy(self._random.standard_normal((self._problem.size, columns))).to(
+            self._problem.device
+        )
+
+
+def all_rows_limit(terms: int) -> int:
+    return max(ALL_ROWS, ALL_ROWS_PER_TERM * terms)
+
+
+def sample_rows(terms: int, rows: int) -> int:
+    """Rows for a factor, which costs rows · terms²: about as much as a few passes, and enough to steer."""
+    return max(min(math.ceil(8 * rows / terms), 32_768), (40 if terms <= MANY_TERMS else 6) * terms, 4096)

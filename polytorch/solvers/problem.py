@@ -1,0 +1,101 @@
+"""The one objective that descent and the closed form both minimise.
+
+    Σ weight · loss(prediction - y) / Σ weight  +  l2 · ‖coefficients of the standardised inputs' powers‖²
+
+with the constant term free of the penalty and, where there is no intercept, no prediction at the origin.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytorch.data.dataset import Dataset
+from polytorch.data.strays import Coverage
+from polytorch.data.survey import Survey
+from polytorch.kernels.basis import Basis
+from polytorch.model.powers import to_powers
+from polytorch.solvers.factor import Factor, refuse_unfactorable
+
+Status = Literal["converged", "precision-limited", "out of epochs", "stopped early"]
+
+
+class Problem:
+    """Solvers work on free weights, (size, targets): the model's, less the one that "no intercept" fixes."""
+
+    def __init__(
+        self,
+        data: Dataset,
+        survey: Survey,
+        coverage: Coverage,
+        basis: Basis,
+        intercept: bool = True,
+        l2: float = 0.0,
+    ) -> None:
+        self.data, self.survey, self.coverage, self.basis = data, survey, coverage, basis
+        self.device = basis.device
+        self.size = len(basis.terms) - (not intercept)
+        self.targets = len(survey.targets.mean)
+        spread = (
+            survey.targets.deviation if intercept else survey.targets.deviation.hypot(survey.targets.mean)
+        )
+        # The loss of a model with no inputs, in scaled units.
+        self.total_squares = (spread / basis.scales.target_scale).square() * survey.total_weight
+        self._tie = None if intercept else self._tie_to_origin()
+        # (size, rows): rows to append to the design, with targets of zero.
+        self.penalty = self._penalty_rows(l2) if l2 else None
+
+    def expand(self, free: Tensor) -> Tensor:
+        """The model's weights for these free ones."""
+        if self._tie is None:
+            return free
+        fixed, ratios = self._tie
+        return torch.cat([free[:fixed], ratios @ free, free[fixed:]])
+
+    def contract(self, values: Tensor) -> Tensor:
+        """The transpose of `expand`: for gradients and for chunks of the transposed design."""
+        if self._tie is None:
+            return values
+        fixed, ratios = self._tie
+        return self.free_part(values).addcmul_(ratios.T.to(values.dtype), values[fixed])
+
+    def penalised(self, gradient: Tensor, free: Tensor) -> Tensor:
+        """Half the objective's gradient, from half that of the summed loss."""
+        return gradient if self.penalty is None else gradient + self.penalty @ (self.penalty.T @ free)
+
+    def free_part(self, values: Tensor) -> Tensor:
+        if self._tie is None:
+            return values
+        return torch.cat([values[: self._tie[0]], values[self._tie[0] + 1 :]])
+
+    def _tie_to_origin(self) -> tuple[int, Tensor]:
+        """The term that is largest at the origin, and its weight in terms of the others."""
+        at_origin = self.basis.features(self.total_squares.new_zeros(1, self.basis.terms.inputs))[:, 0]
+        fixed = int(at_origin.abs().argmax())
+        return fixed, -torch.cat([at_origin[:fixed], at_origin[fixed + 1 :]])[None] / at_origin[fixed]
+
+    def _penalty_rows(self, l2: float) -> Tensor:
+        terms = len(self.basis.terms)
+        refuse_unfactorable(terms, terms, "l2")
+        mean, deviation = self.survey.inputs.mean.cpu().numpy(), self.survey.inputs.deviation.cpu().numpy()
+        coefficients = to_powers(self.basis, np.eye(terms), mean, np.where(deviation > 0, deviation, 1))
+        rows = torch.from_numpy(coefficients[1:].T * math.sqrt(l2 * self.survey.total_weight))
+        return self.contract(rows.to(self.device))
+
+
+@dataclass(frozen=True)
+class Solution:
+    """What every solver returns."""
+
+    weights: Tensor  # free
+    squares: Tensor  # (targets,): Σ weight · residual², in scaled units
+    status: Status
+    gap_estimate: float
+    rank: int
+    method: str
+    backend: str
+    preconditioner_rows: int = 0
+    factor: Factor | None = None  # of all rows, if the solver has one

@@ -1,0 +1,130 @@
+"""From a prepared job to a result: the check, the descent, and the figures."""
+
+import time
+
+import numpy as np
+from torch import Tensor
+
+from polytorch.analysis.metrics import measure_gap, predictor, squared_errors
+from polytorch.errors import InputError
+from polytorch.figures import PerTarget
+from polytorch.job import Job
+from polytorch.kernels.reference import Kernels
+from polytorch.model.polynomial import Polynomial
+from polytorch.result import Result
+from polytorch.solvers.conjugate import Conjugate
+from polytorch.solvers.exact import Method, expected_seconds, solve_exactly
+from polytorch.solvers.factor import MAX_FACTORED_TERMS
+from polytorch.solvers.minibatch import MiniBatch
+from polytorch.solvers.monitor import Logger, Monitor
+from polytorch.solvers.objective import Objective
+from polytorch.solvers.problem import Problem, Solution
+from polytorch.verdict import notes_on_terms, warn_about
+
+CHECK_SECONDS = 60  # `check: auto` skips a closed form that is expected to take longer
+
+
+def train(
+    job: Job, logger: Logger | None = None, model: Polynomial | None = None, exact: Result | None = None
+) -> Result:
+    """Descend, and check against the closed form if the settings ask. `exact` is one solved earlier."""
+    settings, logger = job.settings, logger or Logger()
+    if settings.patience is not None and job.selection.validation is None:
+        raise InputError("patience needs held-out rows; set validation, for example to 0.2")
+    data = job.selection.training.data
+    started = time.perf_counter()
+    model = job.new_model() if model is None else model
+    problem = job.problem(model)
+    seconds = time.perf_counter() - started
+
+    notes = []
+    if exact is None and settings.check:
+        if settings.check == "auto" and (reason := _why_not_check(problem)):
+            notes.append(reason)
+        else:
+            exact = solve(job, model=job.new_model(scaling="orthonormal"))
+    if exact is not None:
+        logger.reference(float(np.mean(np.square(exact.rmse))))
+
+    started, rows_before = time.perf_counter(), data.rows_read
+    objective = Objective(problem, job.kernels(problem.basis), settings.precision)
+    optimal = None if exact is None else predictor(exact.model, problem, Kernels)
+    monitor = Monitor(objective, logger, job.selection.validation, optimal)
+    optimizer = Conjugate if settings.optimizer == "conjugate" else MiniBatch
+    weights = problem.free_part(model.stacked_weights().to(problem.device))
+    solution = optimizer(objective, settings, monitor, np.random.default_rng(settings.seed)).descend(weights)
+    result = _result(
+        job, model, problem, solution, monitor.rows_seen, seconds + time.perf_counter() - started
+    )
+    result.history, result.notes = monitor.history, result.notes + notes
+
+    if exact is not None and optimal is not None:
+        result.gap = measure_gap(problem, predictor(model, problem, job.kernels), optimal)
+        result.check_method, result.check_seconds = exact.method, exact.seconds
+    data.rows_read = rows_before
+    logger.finish(result, job.selection.training.survey.sample.rows)
+    warn_about(result, job.coverage)
+    return result
+
+
+def solve(job: Job, method: Method = "auto", model: Polynomial | None = None) -> Result:
+    """The closed form, with no warnings."""
+    data = job.selection.training.data
+    started, rows_before = time.perf_counter(), data.rows_read
+    model = job.new_model() if model is None else model
+    problem = job.problem(model)
+    solution = solve_exactly(problem, method)
+    rows_seen, data.rows_read = sum(data.workers.gather(data.rows_read)), rows_before
+    return _result(job, model, problem, solution, rows_seen, time.perf_counter() - started)
+
+
+def _why_not_check(problem: Problem) -> str | None:
+    if problem.size > MAX_FACTORED_TERMS:
+        return f"not checked: the closed form is limited to {MAX_FACTORED_TERMS:,} terms"
+    seconds = expected_seconds(problem.survey.rows, problem.size, problem.device)
+    if seconds > CHECK_SECONDS:
+        return f"not checked: the closed form would take about {seconds / 60:.0f} min; ask with check=true or --check"
+    return None
+
+
+def _result(
+    job: Job, model: Polynomial, problem: Problem, solution: Solution, rows_seen: int, seconds: float
+) -> Result:
+    survey, validation = problem.survey, job.selection.validation
+    model.set_weights(problem.expand(solution.weights))
+    result = Result(
+        model=model,
+        schema=job.source.schema,
+        settings=job.settings,
+        status=solution.status,
+        method=solution.method,
+        backend=solution.backend,
+        device=str(problem.device),
+        rows=survey.rows,
+        dropped_rows=job.selection.dropped_rows,
+        rank=solution.rank,
+        rmse=_per_target((solution.squares / survey.total_weight).sqrt() * problem.basis.scales.target_scale),
+        r2=_r2(solution.squares, problem.total_squares),
+        gap_estimate=solution.gap_estimate,
+        passes=rows_seen / survey.rows,
+        preconditioner_rows=solution.preconditioner_rows,
+        seconds=job.seconds + seconds,
+        input_low=survey.inputs.low.tolist(),
+        input_high=survey.inputs.high.tolist(),
+        notes=notes_on_terms(model, job.source.schema),
+    )
+    if validation is not None:
+        mean_squares = squared_errors(validation, model, job.kernels) / validation.survey.total_weight
+        result.validation_rows = validation.survey.rows
+        result.validation_rmse = _per_target(mean_squares.sqrt())
+        result.validation_r2 = _r2(mean_squares, validation.survey.targets.deviation.square())
+    return result
+
+
+def _per_target(values: Tensor) -> PerTarget:
+    return float(values[0]) if len(values) == 1 else values.tolist()
+
+
+def _r2(squares: Tensor, total: Tensor) -> PerTarget:
+    """A constant target scores 1 if it is met and 0 if not."""
+    return _per_target((1 - squares / total).where(total > 0, (squares == 0).double()))

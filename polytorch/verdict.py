@@ -1,0 +1,66 @@
+"""What a user must hear about a finished fit."""
+
+from polytorch.data.schema import Schema
+from polytorch.data.strays import Coverage
+from polytorch.errors import ConvergenceWarning, RankWarning, warn
+from polytorch.kernels.terms import count_terms
+from polytorch.model.polynomial import Polynomial, asked_limits
+from polytorch.result import Result
+
+
+def notes_on_terms(model: Polynomial, schema: Schema) -> list[str]:
+    return [_left_out(model, schema, column) for column in _cut_inputs(model)]
+
+
+def warn_about(result: Result, coverage: Coverage) -> None:
+    model = result.model
+    # Every power of a 0/1 flag is the flag itself, so nothing is lost with them.
+    cut = [
+        at for at in _cut_inputs(model) if at not in coverage.levels or coverage.levels[at].tolist() != [0, 1]
+    ]
+    if cut or result.rank < result.terms:
+        asked = count_terms(
+            asked_limits(model.settings, model.inputs), model.degree, model.settings.interactions
+        )
+        terms = asked - (not model.settings.intercept) if result.rank == result.terms else result.terms
+        causes = [_left_out(model, result.schema, column) for column in cut[:3]]
+        if result.rank < result.terms:
+            causes.insert(
+                0, "there are too few rows" if result.rows <= result.rank else "some terms depend on others"
+            )
+        warn(
+            f"the data have rank {result.rank} of {terms} terms, so the rest are undetermined: "
+            f"{'; '.join(causes)}. Predictions are still the least-squares ones",
+            RankWarning,
+        )
+    if (problem := _shortfall(result)) is not None:
+        warn(problem, ConvergenceWarning)
+
+
+def _shortfall(result: Result) -> str | None:
+    settings = result.settings
+    tolerance = settings.target_gap
+    if result.status == "precision-limited":
+        if settings.precision == "float32":
+            advice = "use precision: auto, or raise tolerance"
+        elif settings.scaling != "orthonormal":
+            advice = "use scaling: orthonormal"
+        else:
+            advice = "lower degree, or remove or transform extreme rows and nearly dependent inputs"
+        return f"the fit is precision-limited: rounding keeps it from a sure gap of {tolerance:g}; {advice}"
+    if result.status == "out of epochs":
+        advice = "raise epochs" + ("" if result.method == "conjugate" else ", or use optimizer: conjugate")
+        return f"the fit missed its tolerance of {tolerance:g}: its gap may be {result.gap_estimate:.2g}; {advice}"
+    return None
+
+
+def _cut_inputs(model: Polynomial) -> list[int]:
+    asked = asked_limits(model.settings, model.inputs)
+    return [column for column, limit in enumerate(model.terms.limits) if limit < asked[column]]
+
+
+def _left_out(model: Polynomial, schema: Schema, column: int) -> str:
+    name, limit = schema.inputs[column].name, model.terms.limits[column]
+    if limit == 0:
+        return f"{name} is constant, so its slope is undetermined and it is left out"
+    return f"{name} has too few distinct values for powers above {limit}, which are left out"
