@@ -50,7 +50,8 @@ def _shortfall(result: Result) -> str | None:
         return f"the fit is precision-limited: rounding keeps it from a sure gap of {tolerance:g}; {advice}"
     if result.status == "out of epochs":
         advice = "raise epochs" + ("" if result.method == "conjugate" else ", or use optimizer: conjugate")
-        return f"the fit missed its tolerance of {tolerance:g}: its gap may be {result.gap_estimate:.2g}; {advice}"
+        estimate = f"its gap may be up to {result.gap_estimate:.2g}"
+        return f"the fit missed its tolerance of {tolerance:g}: {estimate}; {advice}"
     return None
 
 

@@ -108,8 +108,8 @@ class Polynomial(nn.Module):
 
     @property
     def scales(self) -> Scales:
-        *rest, center, scale = [getattr(self, name) for name in Scales._fields]
-        return Scales(*rest, target_center=center.reshape(-1), target_scale=scale)
+        scales = Scales(*[getattr(self, name) for name in Scales._fields])
+        return scales._replace(target_center=self.target_center.reshape(-1))
 
     def basis(self, device: torch.device) -> Basis:
         return Basis(self.terms, self.scales.to(device))
@@ -145,7 +145,7 @@ class Polynomial(nn.Module):
         )
 
     def _install(self, terms: Terms, scales: Scales, flat: bool, scaled: bool = True) -> None:
-        """Take on these terms and scales. The parameters stay the same objects, for optimisers made earlier."""
+        """Take on these terms and scales. The parameters stay the same objects, for their optimiser."""
         device = self.weight.device
         self.terms, self._sizes = terms, terms.stages[1]
         buffers = scales._asdict() | {

@@ -20,8 +20,8 @@ SYRK_TERMS = 400  # from here on, NumPy's symmetric product repays the hand-over
 def refuse_unfactorable(rows: int, terms: int, purpose: str) -> None:
     if min(rows, terms) * terms > MAX_FACTORED_TERMS**2:
         raise InputError(
-            f"{purpose} for {terms:,} terms needs matrices of {8e-9 * min(rows, terms) * terms:.1f} GB, past the "
-            f"limit of {MAX_FACTORED_TERMS:,} terms; lower degree, set interactions, or use fewer inputs"
+            f"{purpose} for {terms:,} terms needs matrices of {8e-9 * min(rows, terms) * terms:.1f} GB, "
+            f"past the limit of {MAX_FACTORED_TERMS:,} terms; lower degree or set interactions"
         )
 
 
@@ -50,7 +50,7 @@ class Factor(ABC):
         return self.from_whitened(self.to_whitened(gradient))
 
     def sketch(self, normals: Tensor) -> Tensor:
-        """Random weights from (terms, k) standard normals. A row's mean squared prediction is its leverage."""
+        """Random weights from (terms, k) normals. A row's mean squared prediction is its leverage."""
         return self.from_whitened(normals)
 
 

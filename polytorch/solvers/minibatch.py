@@ -91,7 +91,8 @@ class MiniBatch:
 
     def _batches(self, random: np.random.Generator) -> Iterator[Rows]:
         """One epoch. Only its last batch may be short."""
-        size, left = self._batch_rows, []
+        size = self._batch_rows
+        left: list[Rows] = []
         for window in shuffled_windows(self._problem.data, random):
             rows = Rows.join([*left, window])
             whole = len(rows) - len(rows) % size

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Step(TypedDict):
-    """One entry of `Result.history`. Losses are mean squared errors in the targets' units, over all targets."""
+    """One entry of `Result.history`. Losses are in the targets' units, averaged over rows and targets."""
 
     step: int
     rows_seen: int

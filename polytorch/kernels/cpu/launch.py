@@ -25,7 +25,10 @@ TILE_ROWS = TILE_BYTES // 4  # kernels need one whole tile, in either precision
 CHUNK_WORK = 2**20  # rows × terms in the smallest chunk that is worth waking a thread for
 MAX_CHUNKS = 256
 SUMS_BYTES = 2**24  # for all chunks' partial sums together
-NUMPY_DTYPE = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+NUMPY_DTYPE: dict[torch.dtype, np.dtype[Any]] = {
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+}
 NO_WEIGHT = np.empty((0, 1))
 
 
@@ -166,7 +169,7 @@ def _run(
     size: int,
     scratch: Callable[[], tuple[Array, ...]],
 ) -> None:
-    """Run a kernel over the rows of `matrices` on as many threads as torch uses, each with its own scratch."""
+    """Run a kernel over the rows of `matrices` on as many threads as torch uses, each with own scratch."""
     shared = (*matrices, *arguments, size, np.zeros(1, np.int64))
     own = scratch()
     key = (kernel, own[0].dtype, *(matrix.dtype for matrix in matrices))

@@ -1,0 +1,59 @@
+import itertools
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from polytorch.kernels.cpu.launch import NumbaKernels
+from polytorch.kernels.reference import Kernels
+from polytorch.kernels.terms import count_terms, plan_terms
+from tests.contract import CASES, Case, check_kernels, make_problem
+
+
+@pytest.mark.parametrize("kernels", [Kernels, NumbaKernels])
+@pytest.mark.parametrize("case", CASES)
+def test_contract(kernels, case):
+    check_kernels(kernels, CASES[case], "cpu")
+
+
+def test_many_chunks_give_the_same_sums_on_any_number_of_threads():
+    case = Case(100_003, (3, 3, 3), 3, weighted=True)
+    check_kernels(NumbaKernels, case, "cpu")
+    basis, rows, weights, _ = make_problem(case, "cpu")
+    threads, sums = torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            sums.append(NumbaKernels(basis).gradient(rows, weights))
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*sums)
+
+
+@pytest.mark.parametrize(
+    ("limits", "degree", "interactions"),
+    [((0,), 0, None), ((3, 3, 3), 3, None), ((1, 4, 0, 2), 4, None), ((4, 4, 4, 4), 4, 2), ((3, 1, 3), 3, 1)],
+)
+def test_the_plan_lists_each_allowed_term_once_by_degree(limits, degree, interactions):
+    allowed = [
+        powers
+        for powers in itertools.product(*(range(limit + 1) for limit in limits))
+        if sum(powers) <= degree and sum(map(bool, powers)) <= (interactions or degree)
+    ]
+    planned = [tuple(powers) for powers in plan_terms(limits, degree, interactions).powers.tolist()]
+    assert planned == sorted(allowed, key=lambda powers: (sum(powers), [-power for power in powers]))
+    assert count_terms(limits, degree, interactions) == len(allowed)
+
+
+def test_a_small_fit_loads_no_compiler_and_no_other_heavy_library():
+    program = (
+        "import sys, numpy as np, polytorch\n"
+        "x = np.random.default_rng(0).random((9_000, 4))\n"
+        "print(polytorch.fit(x, np.sin(x.sum(1)), degree=4).predict(x[:2]).shape)\n"
+        "print({'numba', 'scipy', 'matplotlib', 'duckdb', 'tensorboard', 'rich'} & set(sys.modules))"
+    )
+    output = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    ).stdout
+    assert output.splitlines() == ["(2,)", "set()"]
