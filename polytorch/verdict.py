@@ -50,7 +50,8 @@ def _shortfall(result: Result) -> str | None:
         return f"the fit is precision-limited: rounding keeps it from a sure gap of {tolerance:g}; {advice}"
     if result.status == "out of epochs":
         advice = "raise epochs" + ("" if result.method == "conjugate" else ", or use optimizer: conjugate")
-        estimate = f"its gap may be up to {result.gap_estimate:.2g}"
+        gap = result.gap_estimate
+        estimate = f"its gap may be up to {gap:.2g}" if gap < 100 else "it may be far from the optimum"
         return f"the fit missed its tolerance of {tolerance:g}: {estimate}; {advice}"
     return None
 

@@ -63,7 +63,7 @@ class Adam(Update):
         self, steps: int, batch_rows: int, lowest: float, highest: float, longest_row: float
     ) -> float:
         enough = 15 / (steps * math.sqrt(lowest)) if lowest else math.inf
-        return min(enough, 0.1)
+        return min(enough, 0.1, 3 / math.sqrt(highest))
 
 
 UPDATES: dict[str, type[Update]] = {"sgd": Sgd, "adam": Adam}
