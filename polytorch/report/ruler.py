@@ -1,0 +1,98 @@
+"""One axis of a picture of data: which values it spans, and how they read in the user's units."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib import dates
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+
+from polytorch.data.columns import UNITS, kind_of
+from polytorch.data.schema import Column
+from polytorch.report.sheet import BLUE, GREY, logarithmic, name_axis, tick_count
+
+FAR = 5  # times the span of the middle 90%, beyond which a value would squash the rest
+MARGIN = 0.04
+LARGEST_LOG = 600.0
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """`low` and `high`, and all arguments, are as the model sees them."""
+
+    column: Column
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, column: Column, *groups: np.ndarray) -> "Ruler":
+        """Spans each group of values, but for its far outliers."""
+        kept = np.concatenate([_bulk(values[np.isfinite(values)]) for values in groups])
+        low, high = (float(kept.min()), float(kept.max())) if len(kept) else (0.0, 0.0)
+        if high - low <= 1e-14 * abs(high):
+            room = max(1.0, 1e-3 * abs(high))
+            low, high = low - room, high + room
+        return cls(column, low, high)
+
+    @property
+    def edges(self) -> np.ndarray:
+        return np.array([self.low, self.high]) + np.array([-MARGIN, MARGIN]) * (self.high - self.low)
+
+    def holds(self, values: np.ndarray) -> np.ndarray:
+        low, high = self.edges
+        return (low <= values) & (values <= high)
+
+    def grid(self, points: int) -> np.ndarray:
+        return np.linspace(self.low, self.high, points)
+
+    def place(self, values: np.ndarray) -> np.ndarray:
+        """Where these values lie on the axis."""
+        column = self.column
+        if column.log:
+            return np.exp(values.clip(-LARGEST_LOG, LARGEST_LOG))
+        if kind_of(column) == "date":
+            days = np.timedelta64(1, UNITS[str(column.unit)]) / np.timedelta64(1, "D")
+            return dates.date2num(np.datetime64(column.origin)) + values * days
+        return values
+
+    def mark(self, axis: Axis, named: bool = True) -> None:
+        """Give `axis` its limits, ticks and name."""
+        column, (low, high) = self.column, self.place(self.edges)
+        if column.log:
+            logarithmic(axis, low, high)
+        elif kind_of(column) == "date":
+            locator = dates.AutoDateLocator(minticks=2, maxticks=max(tick_count(axis), 5))
+            axis.set_major_locator(locator)
+            axis.set_major_formatter(dates.ConciseDateFormatter(locator, usetex=False))
+        axis.axes.set(**{"xlim" if axis is axis.axes.xaxis else "ylim": (low, high)})
+        if named:
+            name_axis(axis, f"{column.name} ({column.unit}s)" if kind_of(column) == "time" else column.name)
+
+
+def scatter(axes: Axes, across: Ruler, up: Ruler, x: np.ndarray, y: np.ndarray) -> None:
+    """Dots that fade as they grow many. Those beyond the rulers are crosses on the frame."""
+    inside = across.holds(x) & up.holds(y)
+    size, alpha = np.interp(np.log10(len(x)), [1.3, 3.6], [5.5, 2.6]), min(12 / np.sqrt(len(x)), 0.85)
+    axes.plot(across.place(x[inside]), up.place(y[inside]), "o", color=BLUE, ms=size, mew=0, alpha=alpha)
+    if not inside.all():
+        x, y = across.place(x[~inside].clip(*across.edges)), up.place(y[~inside].clip(*up.edges))
+        axes.plot(x, y, "x", color=GREY, ms=5, clip_on=False)
+        axes.text(
+            0.99,
+            0.97,
+            f"× {len(x):,} off the scale",
+            transform=axes.transAxes,
+            size=8,
+            color=GREY,
+            ha="right",
+            va="top",
+        )
+
+
+def _bulk(values: np.ndarray) -> np.ndarray:
+    if len(values) < 10:
+        return values
+    trimmed = len(values) // 20 + 1
+    low, high = np.sort(values)[[trimmed, -1 - trimmed]]
+    reach = FAR * (high - low) or np.inf
+    return values[(low - reach <= values) & (values <= high + reach)]

@@ -1,0 +1,92 @@
+"""A result with a few thousand of its rows: all that a picture needs, however large the data are."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from polytorch.data.arrays import as_inputs, as_source
+from polytorch.data.sampling import even_positions
+from polytorch.data.source import CPU, Source
+from polytorch.errors import InputError
+from polytorch.kernels.reference import Kernels
+from polytorch.kernels.rows import Rows
+
+if TYPE_CHECKING:
+    from polytorch.result import Result
+
+DRAWN_ROWS = 4_000
+MOST_TARGETS = 3
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Values are as the model sees them, after dates and logarithms."""
+
+    result: "Result"
+    x: np.ndarray  # (rows, inputs)
+    y: np.ndarray  # (rows, targets)
+    fitted: np.ndarray
+    weight: np.ndarray | None
+    all_rows: int  # how many rows these were drawn from
+
+    @classmethod
+    def of_sample(cls, result: "Result", sample: Rows, all_rows: int) -> "Scene":
+        rows = _thinned(sample, DRAWN_ROWS).to(CPU).map(torch.Tensor.double)
+        x, y = rows.x.numpy(), rows.y.numpy()
+        weight = None if rows.weight is None else rows.weight.numpy()
+        return cls(result, x, y, evaluate(result, x), weight, all_rows)
+
+    @classmethod
+    def of_data(cls, result: "Result", x: Any, y: Any) -> "Scene":
+        """`x` and `y` as `fit` takes them. Rows with a missing or infinite value are left out."""
+        schema = result.schema
+        if isinstance(x, Source):
+            inputs = targets = as_source(x, y)
+        else:
+            as_source(x, y)  # refuses what `fit` would
+            inputs = as_inputs(x, schema)
+            targets = as_inputs(y, type(schema)(schema.targets, (), schema.named))
+        parts, usable_rows = [], 0
+        size = min(inputs.batch_rows, targets.batch_rows, 2**20)
+        for start in range(0, inputs.span, size):
+            stop = min(start + size, inputs.span)
+            rows = inputs.read(start, stop)
+            if targets is not inputs:
+                rows = Rows(rows.x, targets.read(start, stop).x.to(rows.x.device))
+            usable_rows += len(rows)
+            # More than will be drawn, so that enough are left where many have a missing value.
+            rows = _thinned(rows, -(-8 * DRAWN_ROWS * (stop - start) // inputs.span))
+            parts.append(rows.where(rows.x.isfinite().all(1) & rows.y.isfinite().all(1)))
+        sample = Rows.join(parts)
+        if not len(sample):
+            raise InputError("there are no rows to plot: each has a missing or infinite value")
+        return cls.of_sample(result, sample, usable_rows)
+
+    @property
+    def targets(self) -> range:
+        """Those that are drawn."""
+        return range(min(self.y.shape[1], MOST_TARGETS))
+
+    def notes(self) -> list[str]:
+        """What is not drawn."""
+        shown = []
+        if len(self.x) < self.all_rows:
+            shown.append(f"{len(self.x):,} of {self.all_rows:,} rows")
+        if self.y.shape[1] > MOST_TARGETS:
+            shown.append(f"the first {MOST_TARGETS} of {self.y.shape[1]} targets")
+        return [f"Drawn: {', and '.join(shown)}."] if shown else []
+
+
+def evaluate(result: "Result", x: np.ndarray) -> np.ndarray:
+    """(rows, targets), by the kernels that need no compiler."""
+    basis = result.model.basis(CPU)
+    scaled = Kernels(basis).evaluate(torch.from_numpy(x), result.model.stacked_weights().cpu())
+    return (scaled * basis.scales.target_scale + basis.scales.target_center).numpy()
+
+
+def _thinned(rows: Rows, size: int) -> Rows:
+    if len(rows) <= size:
+        return rows
+    return rows.take(even_positions(len(rows), size, np.random.default_rng(0)).to(rows.x.device))
