@@ -1,0 +1,16 @@
+# The recipe of the textbooks: powers of standardised inputs, and plain mini-batch SGD with momentum.
+# It does well on a cubic. Add model.degree=10 to see why the defaults are different.
+name: textbook
+data:
+  synthetic: {function: cubic, rows: 2e4, noise: 0.5}
+  validation: 0.2
+model:
+  degree: 3
+  scaling: standard
+train:
+  optimizer: sgd
+  precondition: none
+  batch_size: 64
+  learning_rate: 0.005
+  momentum: 0.9
+  epochs: 20

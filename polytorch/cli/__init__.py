@@ -1,0 +1,50 @@
+"""The command line. Results go to standard output; errors and warnings, a line each, to standard error."""
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from polytorch.cli.commands import app
+from polytorch.errors import PolytorchError
+
+UsageError: Any = typer.BadParameter.__base__  # Typer does not export it
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    program = typer.main.get_command(app)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every console has R²
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+            with program.make_context("polytorch", list(arguments) or ["--help"]) as context:
+                program.invoke(context)
+        sys.stdout.flush()
+    except typer.Exit as stop:
+        return stop.exit_code
+    except UsageError as error:
+        return _tell("error", error.format_message(), 2)
+    except PolytorchError as error:
+        return _tell("error", error)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+        return 141
+    except OSError as error:
+        return _tell("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+    except MemoryError:
+        return _tell("error", "out of memory; lower the degree or the number of inputs")
+    except KeyboardInterrupt:
+        return _tell("error", "interrupted", 130)
+    return 0
+
+
+def _tell(kind: str, message: object, status: int = 1) -> int:
+    print(f"{kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+    return status

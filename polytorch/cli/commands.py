@@ -1,0 +1,139 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` does not wait for torch."""
+
+import json
+from enum import StrEnum
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option, Typer
+
+import polytorch
+from polytorch.cli.flags import given, with_flags
+from polytorch.data.settings import DataSettings, ReadSettings
+from polytorch.errors import InputError
+
+app = Typer(
+    help="Exact polynomial regression by gradient descent.",
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
+)
+
+ConfigFile = Annotated[Path, Argument(metavar="CONFIG.yaml", help="`polytorch init` writes one to edit.")]
+DataFile = Annotated[str, Argument(metavar="FILE", help="A text table, workbook, .npy file or Parquet set.")]
+Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder. Without its number, the latest run.")]
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="[section.key=value ...]", help="Settings, such as train.epochs=20.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Summary = Annotated[bool, Option("--summary", help="Also give standard errors, t and p values.")]
+
+
+class Language(StrEnum):
+    python = "python"
+    c = "c"
+    latex = "latex"
+
+
+class Kind(StrEnum):
+    prediction = "prediction"
+    confidence = "confidence"
+
+
+@app.command()
+def train(
+    config: ConfigFile, overrides: Overrides = None, summary: Summary = False, as_json: AsJson = False
+) -> None:
+    """Train from a YAML config, and keep the run."""
+    _train(config, overrides, summary, as_json)
+
+
+@app.command()
+@with_flags(DataSettings, "validation", "weight", "log", "missing", *ReadSettings.model_fields)
+def fit(
+    file: DataFile,
+    target: Annotated[list[str], Option(metavar="COLUMN", help="The column to predict. Repeatable.")],
+    overrides: Overrides = None,
+    inputs: Annotated[
+        list[str] | None,
+        Option("--input", metavar="COLUMN", help="A column to predict from. Repeatable; by default all."),
+    ] = None,
+    degree: Annotated[str | None, Option(metavar="K|auto", help="The highest degree; by default 2.")] = None,
+    output: Annotated[
+        str | None, Option(metavar="DIR", help="The run goes to DIR/<file>/<number>; by default in runs.")
+    ] = None,
+    check: Annotated[
+        bool | None, Option("--check/--no-check", help="Compare with the closed form; by default if quick.")
+    ] = None,
+    device: Annotated[str | None, Option(metavar="auto|cpu|cuda", help="Where to train.")] = None,
+    summary: Summary = False,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Fit a column of a file, and keep the run."""
+    config = {
+        "name": Path(file).stem or None,
+        "output": output,
+        "check": check,
+        "device": device,
+        "data": given({"path": file, "target": target, "inputs": inputs} | flags),
+        "model": given({"degree": degree}),
+    }
+    _train(given(config), overrides, summary, as_json)
+
+
+@app.command()
+@with_flags(ReadSettings, *ReadSettings.model_fields)
+def predict(
+    run: Run,
+    file: DataFile,
+    interval: Annotated[bool, Option("--interval", help="Add the columns `lower` and `upper`.")] = False,
+    level: Annotated[float | None, Option(help="The interval's coverage; by default 0.95.")] = None,
+    kind: Annotated[Kind | None, Option(help="Bound a new value (the default), or the curve itself.")] = None,
+    as_trained: Annotated[
+        bool, Option("--as-trained", help="Read FILE with the reading options of the run's own file.")
+    ] = False,
+    **flags: Any,
+) -> None:
+    """Print CSV with a prediction for each row of a file."""
+    from polytorch.cli.predictions import open_rows, write_intervals, write_predictions
+
+    result = polytorch.load(run)
+    source = open_rows(result, file, given(flags), as_trained)
+    if interval or kind or level is not None:
+        write_intervals(result, source, 0.95 if level is None else level, (kind or Kind.prediction).value)
+    else:
+        write_predictions(result, source)
+
+
+@app.command()
+def export(
+    run: Run, language: Annotated[Language, Option("--format", help="What to write.")] = Language.python
+) -> None:
+    """Print a model as a stand-alone function, or as LaTeX."""
+    print(polytorch.load(run).export(language.value).rstrip("\n"))
+
+
+@app.command()
+def init(file: Annotated[Path, Argument(metavar="[CONFIG.yaml]")] = Path("config.yaml")) -> None:
+    """Write a commented config to start from."""
+    starter = files("polytorch.experiment").joinpath("starter.yaml").read_bytes()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with file.open("xb") as new:
+            new.write(starter)
+    except FileExistsError:
+        raise InputError(
+            f"{file} exists already; give another name, as in `polytorch init new.yaml`"
+        ) from None
+    print(f"Wrote {file}. Edit it, then run: polytorch train {file}")
+
+
+def _train(config: Path | dict[str, Any], overrides: list[str] | None, summary: bool, as_json: bool) -> None:
+    if summary and as_json:
+        raise InputError("--summary prints a table, so it cannot go with --json; leave one out")
+    result = polytorch.run(config, *(["inference=true"] if summary else []), *(overrides or ()))
+    print(json.dumps(result.to_dict(), allow_nan=False) if as_json else result)
+    if summary:
+        print(f"\n{result.summary()}")

@@ -1,0 +1,92 @@
+"""YAML 1.2 documents as plain values, and the dotted keys that reach into them."""
+
+import io
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError
+
+from polytorch.atomic import write_atomically
+from polytorch.errors import InputError
+
+MAX_BYTES = 200_000
+MAX_VALUES = 100_000  # with aliases written out
+
+
+class _Constructor(SafeConstructor):
+    """YAML 1.2 has no dates, so a run called 2024-03-01 is text."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES:,} bytes, so it is not a config; try `polytorch fit`")
+    values = _parse(content, str(path))
+    if not isinstance(values, dict):
+        raise InputError(f"{path} holds no `key: value` settings; `polytorch init` writes a config to copy")
+    return values
+
+
+def write_document(path: Path, values: Mapping[str, Any]) -> None:
+    yaml, text = YAML(pure=True), io.BytesIO()
+    yaml.width = MAX_BYTES
+    yaml.dump(values, text)
+    write_atomically(path, text.getvalue())
+
+
+def parse_override(override: str) -> tuple[str, Any]:
+    """The key and the value of `section.key=value`. Only words, lists, mappings and quotes are YAML."""
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not (key and equals):
+        raise InputError(f"{override!r} is not a setting; write section.key=value, such as model.degree=3")
+    if re.fullmatch(r"""[+-]?[\w.][\w.+-]*|[\[{"'].*|""", text):
+        with suppress(InputError):
+            return key, _parse(text, key)
+    return key, text
+
+
+def assigned(values: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """A copy of `values` with this dotted key set."""
+    first, dot, rest = key.partition(".")
+    if dot:
+        section = values.get(first)
+        value = assigned(section if isinstance(section, Mapping) else {}, rest, value)
+    return {**values, first: value}
+
+
+def _parse(content: bytes | str, label: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    try:
+        values = yaml.load(content)
+    except MarkedYAMLError as error:
+        raise InputError(f"{label}, line {error.problem_mark.line + 1}: {_explain(error)}") from None
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{label} is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
+    pending = [values]
+    for value in pending:
+        if isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+        if len(pending) > MAX_VALUES:
+            raise InputError(f"{label} holds over {MAX_VALUES:,} values once its aliases are written out")
+    return values
+
+
+def _explain(error: MarkedYAMLError) -> str:
+    if isinstance(error, DuplicateKeyError):
+        return f"{error.problem.partition(' with value')[0]}; give each key once"
+    if "'\\t'" in error.problem:
+        return "YAML allows no tab here; use spaces"
+    return f"{error.problem}; check the indentation and brackets, and quote text that has punctuation"
