@@ -3,70 +3,111 @@
 from functools import partial
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from polytorch.report.lettering import lettering
-from polytorch.report.sheet import (
-    BLUE,
-    GREEN,
-    ORANGE,
-    Row,
-    compose,
-    entitle,
-    scale_to_suit,
+from polytorch.report.diagnostics import CLOCKS, MARKED_STEPS, Clock, series
+from polytorch.report.sheet import Panel, Row, compose, key_to, name_axis, scale_to_suit
+from polytorch.report.trial_lines import line_rows
+from polytorch.report.trial_marks import mark_rows
+from polytorch.report.trials import (
+    COSTS,
+    ERRORS,
+    Entry,
+    Style,
+    Trial,
+    gather,
+    known_figures,
+    numeric_key,
+    short,
+    styles,
 )
-from polytorch.report.trials import Entry, Trial, gather, numeric_key
 
 WIDTH = 13.0
-FIGURES = {
-    "rmse": "Training RMSE",
-    "validation_rmse": "Validation RMSE",
-    "true_rmse": "RMSE from the true function",
-    "gap": "Gap to the closed form",
-    "passes": "Passes",
-    "seconds": "Seconds",
-    "peak_memory_mb": "Peak memory (MB)",
-}
-ERRORS = {
-    "rmse": ("training", BLUE),
-    "validation_rmse": ("validation", ORANGE),
-    "true_rmse": ("from the true function", GREEN),
-}
-PALETTE = [BLUE, ORANGE, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#7b4fa3", "#8c6d31", "#999999"]
 MOST_MARKS, MOST_CURVES, MOST_REASONS = 40, 12, 4
+
+Curves = dict[str, tuple[Entry, Style]]  # by name
 
 
 def comparison_figure(trials: list[Trial], swept: list[str]) -> Figure:
-    """Lines over a numeric swept key, or else labelled marks; and below them, learning curves."""
+    """Lines over a numeric swept key, or else labelled bars; and below them, learning curves.
+
+    Args:
+        trials: each has `settings` and `status`, and may have a `reason` for its failure, a `history`, and
+            any of the figures in `trials.ERRORS` and `trials.COSTS`.
+        swept: the keys of `settings` that vary. Trials that agree in these are repeats.
+    """
     entries = gather(trials, swept)
-    figures = [name for name in FIGURES if any(np.isfinite(entry.spread(name)[1]) for entry in entries)] or [
-        "rmse"
+    keys = [key for key in swept if len({repr(entry.values[key]) for entry in entries}) > 1] or swept
+    notes = _notes(entries, keys)
+    across = numeric_key(entries, keys)
+    others = [key for key in keys if key != across]
+    drawable = known_figures(entries, ERRORS) and known_figures(entries, COSTS)
+    if across is not None and drawable and len(styles(entries, others)) <= MOST_CURVES:
+        rows = line_rows(entries, across, others) + _learning_rows(_curves_along(entries, across, others))
+    else:
+        if len(entries) > MOST_MARKS:
+            notes.append(f"These are the {MOST_MARKS} of {len(entries)} combinations with the lowest error.")
+            errors = known_figures(entries, ERRORS)
+            figure = "validation_rmse" if "validation_rmse" in errors else "rmse"
+            best = np.argsort([entry.spread(figure)[1] for entry in entries], kind="stable")[:MOST_MARKS]
+            entries = [entries[at] for at in best]
+        looks = styles(entries, keys)
+        curves = {entry.name(keys): (entry, looks[entry.name(keys)]) for entry in entries if entry.history}
+        rows = mark_rows(entries, keys) + _learning_rows(curves)
+    return compose(f"{len(trials):,} trials, by {' and '.join(map(short, keys))}", rows, notes, WIDTH)
+
+
+def _curves_along(entries: list[Entry], across: str, others: list[str]) -> Curves:
+    """Where one line has histories, a shade for each of its points. Where several do, the last of each."""
+    learnt = sorted((entry for entry in entries if entry.history), key=lambda entry: entry.values[across])
+    last = {entry.name(others): entry for entry in learnt}
+    if len(last) > 1:
+        looks = styles(entries, others)
+        return {entry.name([*others, across]): (entry, looks[name]) for name, entry in last.items()}
+    shades = colormaps["viridis"](np.linspace(0.88, 0, len(learnt)))
+    return {
+        entry.name([*others, across]): (entry, {"color": shade, "marker": "o"})
+        for entry, shade in zip(learnt, shades, strict=True)
+    }
+
+
+def _learning_rows(curves: Curves) -> list[Row]:
+    """The gap where it was measured, since losses soon differ by less than a line's width."""
+    names = list(curves)[:: -(-len(curves) // MOST_CURVES) or 1]
+    curves = {name: curves[name] for name in names}
+    if not curves:
+        return []
+    measured = all(entry.history[-1]["gap"] is not None for entry, _ in curves.values())
+    panels: list[Panel] = [
+        partial(_learning, curves, "gap" if measured else "loss", clock) for clock in CLOCKS
     ]
-    across = numeric_key(entries, swept)
-    others = [key for key in swept if key != across]
-    rows = _mark_rows(entries, swept, figures)
-    return compose(f"{len(trials)} trials", rows, [], WIDTH)
+    return [Row([*panels, partial(key_to, {name: look for name, (_, look) in curves.items()})], 3.4)]
 
 
-def _mark_rows(entries: list[Entry], keys: list[str], figures: list[str]) -> list[Row]:
-    return [
-        Row(
-            [partial(_marks, entries, keys, figure, figure == figures[0]) for figure in figures],
-            1 + 0.3 * len(entries),
-            1.0,
-            0.1,
+def _learning(curves: Curves, key: str, clock: Clock, axes: Axes) -> None:
+    drawn = [series(entry.history, clock, key) for entry, _ in curves.values()]
+    for (times, values), (_, look) in zip(drawn, curves.values(), strict=True):
+        axes.plot(times, values, ms=3.5 * (len(times) <= MARKED_STEPS), lw=1.4, **look)
+    times, values = np.hstack(drawn)
+    scale_to_suit(axes.yaxis, values, ratio=5)
+    ends = [entry.history[-1][clock] for entry, _ in curves.values()]
+    if max(ends) <= 8 * min(ends) or not scale_to_suit(axes.xaxis, times, ratio=1):
+        axes.set_xlim(left=0)
+    name_axis(axes.xaxis, CLOCKS[clock])
+    name_axis(axes.yaxis, "gap to the optimum" if key == "gap" else "mean squared error")
+
+
+def _notes(entries: list[Entry], keys: list[str]) -> list[str]:
+    failed = [entry for entry in entries if entry.failures]
+    notes = [f"✖ {entry.name(keys)}: {entry.failures[0]['reason']}" for entry in failed[:MOST_REASONS]]
+    if len(failed) > MOST_REASONS:
+        notes.append(f"✖ {len(failed) - MOST_REASONS} more failed.")
+    if any(entry.unconverged for entry in entries):
+        notes.append("Hollow marks did not converge.")
+    if (repeats := max((len(entry.trials) for entry in entries), default=0)) > 1:
+        notes.append(
+            f"Figures are the median and range of {repeats} seeds. Learning curves are of the first."
         )
-    ]
-
-
-def _marks(entries: list[Entry], keys: list[str], figure: str, first: bool, axes: Axes) -> None:
-    values = [entry.spread(figure)[1] for entry in entries]
-    axes.plot(values, range(len(entries)), "o", color=BLUE)
-    scale_to_suit(axes.xaxis, values)
-    axes.set_yticks(
-        range(len(entries)),
-        [lettering(entry.name(keys), 30)[0] * first for entry in entries],
-        parse_math=False,
-    )
-    entitle(axes, FIGURES[figure])
+    return notes

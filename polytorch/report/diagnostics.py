@@ -18,7 +18,8 @@ from polytorch.solvers.monitor import Step
 Clock = Literal["passes", "seconds"]
 Curves = dict[str, tuple[str, str]]  # from a key of `Step` to its name and colour
 
-LOSSES: Curves = {"loss": ("training batch", BLUE), "validation_loss": ("validation", ORANGE)}
+CLOCKS: dict[Clock, str] = {"passes": "passes over the rows", "seconds": "seconds of descent"}
+LOSSES: Curves = {"loss": ("training", BLUE), "validation_loss": ("validation", ORANGE)}
 GAPS: Curves = {"gap": ("measured", GREEN), "gap_estimate": ("estimated bound", GREY)}
 MARKED_STEPS = 40
 QUARTILE = 0.6745  # of the standard normal distribution
@@ -33,9 +34,8 @@ def residual_rows(scene: Scene) -> list[Row]:
 
 
 def learning_rows(history: list[Step]) -> list[Row]:
-    clocks: tuple[Clock, ...] = ("passes", "seconds")
     return [
-        Row([partial(_learning, history, curves, name, clock) for clock in clocks], 2.7)
+        Row([partial(_learning, history, curves, name, clock) for clock in CLOCKS], 2.7)
         for name, curves in (("mean squared error", LOSSES), ("gap to the optimum", GAPS))
         if any(len(series(history, "passes", key)[0]) for key in curves)
     ]
@@ -100,7 +100,7 @@ def _learning(history: list[Step], curves: Curves, name: str, clock: Clock, axes
             drawn += values.tolist()
     scale_to_suit(axes.yaxis, drawn, ratio=5)
     axes.set_xlim(0, 1.03 * history[-1][clock])
-    name_axis(axes.xaxis, "passes over the rows" if clock == "passes" else "seconds of descent")
+    name_axis(axes.xaxis, CLOCKS[clock])
     name_axis(axes.yaxis, name)
     if clock == "passes":
         legend(axes)
@@ -138,7 +138,7 @@ def _degrees(errors: dict[int, float], spreads: dict[int, float], chosen: int, a
                 label=f"chosen: degree {chosen}",
             )
         scale_to_suit(axes.yaxis, error, ratio=5)
-        legend(axes, "upper center")
+        legend(axes)
     axes.xaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
     name_axis(axes.xaxis, "degree")
     name_axis(axes.yaxis, "mean squared error on unseen rows")

@@ -54,7 +54,11 @@ def _sections(scene: Scene) -> dict[str, tuple[str, list[Row], list[str]]]:
     sections = {
         "fit": (_headline(result), rows, notes + scene.notes()),
         "residuals": (f"Residuals at degree {result.degree}", residual_rows(scene), scene.notes()),
-        "learning": (f"Descent by {result.method}: {result.status}", learning_rows(result.history), []),
+        "learning": (
+            f"Learning curves of {result.method}: {result.status}",
+            learning_rows(result.history),
+            [],
+        ),
         "degrees": (
             "Error against degree",
             degree_rows(result.degree_errors, result.degree_error_spreads, result.degree),
@@ -68,6 +72,7 @@ def _headline(result: "Result") -> str:
     title = f"Degree {result.degree} on {result.rows:,} rows"
     if isinstance(result.rmse, list) or isinstance(result.r2, list):
         return title
+    title += ", in logarithms" * result.schema.targets[0].log
     title += f": RMSE {number(result.rmse, 4)}, R² {result.r2:.4f}"
     if isinstance(result.validation_rmse, float):
         title += f", validation RMSE {number(result.validation_rmse, 4)}"

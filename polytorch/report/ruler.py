@@ -61,7 +61,9 @@ class Ruler:
         if column.log:
             logarithmic(axis, low, high)
         elif kind_of(column) == "date":
-            locator = dates.AutoDateLocator(minticks=2, maxticks=max(tick_count(axis), 5))
+            locator = dates.AutoDateLocator(
+                minticks=max(tick_count(axis) // 3, 2), maxticks=tick_count(axis) + 1
+            )
             axis.set_major_locator(locator)
             axis.set_major_formatter(dates.ConciseDateFormatter(locator, usetex=False))
         axis.axes.set(**{"xlim" if axis is axis.axes.xaxis else "ylim": (low, high)})
@@ -86,6 +88,7 @@ def scatter(axes: Axes, across: Ruler, up: Ruler, x: np.ndarray, y: np.ndarray) 
             color=GREY,
             ha="right",
             va="top",
+            backgroundcolor="white",
         )
 
 

@@ -5,14 +5,17 @@ and its parser of mathematics is slow to start and unsafe from threads.
 """
 
 import io
-from collections.abc import Callable, Sequence
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from PIL import Image
 
@@ -20,7 +23,7 @@ from polytorch.report.lettering import write
 
 BLUE, ORANGE, GREEN, RED, GREY, FAINT = "#0072b2", "#d55e00", "#009e73", "#c1121f", "#555555", "#e8e8e8"
 DPI = 100
-LEFT, RIGHT, ABOVE, BELOW = 0.85, 0.2, 0.35, 0.55  # inches around each panel
+LEFT, RIGHT, ABOVE, BELOW = 0.95, 0.2, 0.3, 0.6  # inches around each panel
 HEADING, NOTE = 0.4, 0.2  # inches for a line of each
 LETTERS_PER_INCH = 13
 
@@ -51,7 +54,8 @@ class Sheet(Figure):
 def compose(title: str, rows: Sequence[Row], notes: Sequence[str] = (), width: float = 10.0) -> Sheet:
     """The rows from top to bottom, under a title and above some lines of small print."""
     height = HEADING + sum(row.height for row in rows) + NOTE * len(notes) + 0.05
-    sheet = Sheet((width, height), DPI, layout="none")
+    sheet = Sheet((width, height), DPI)
+    sheet.set_layout_engine("none")
     heading = sheet.text(0.15 / width, 1 - 0.12 / height, "", size=12, va="top")
     write(heading, title, int(width * 11))
     top = height - HEADING
@@ -84,7 +88,7 @@ def _styled(axes: Axes) -> Axes:
     axes.ticklabel_format(scilimits=(-4, 6), useMathText=False)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(tick_count(axis), steps=[1, 2, 5, 10]))
-        axis.get_offset_text().set_size(8)
+        axis.get_offset_text().set_fontsize(8)
     # Fixed places for the labels, which Matplotlib would otherwise find by laying out every tick again.
     axes.xaxis.set_label_coords(0.5, -0.27 / inches(axes.yaxis))
     axes.yaxis.set_label_coords(-0.62 / inches(axes.xaxis), 0.5)
@@ -97,39 +101,66 @@ def inches(axis: Axis) -> float:
 
 
 def tick_count(axis: Axis) -> int:
-    return int(np.clip(inches(axis) * (1.6 if axis is axis.axes.xaxis else 2.6), 3, 8))
+    return int(np.clip(inches(axis) * (1.9 if axis is axis.axes.xaxis else 3.2), 3, 9))
 
 
 def name_axis(axis: Axis, name: str) -> None:
-    write(axis.label, name, int((inches(axis) + 0.5) * LETTERS_PER_INCH))
+    """A long name takes two lines of smaller letters."""
+    room = int((inches(axis) + 0.1) * LETTERS_PER_INCH)
+    write(axis.label, name, 2 * room)
+    if len(axis.label.get_text()) > room:
+        axis.label.set(
+            text=textwrap.fill(axis.label.get_text(), int(1.2 * room), max_lines=2, placeholder="…"), size=8.5
+        )
 
 
 def entitle(axes: Axes, title: str) -> None:
     write(axes.set_title("", size=10, y=1.0), title, int((inches(axes.xaxis) + 0.6) * LETTERS_PER_INCH))
 
 
-def legend(axes: Axes, place: str = "upper right") -> None:
-    axes.legend(loc=place, fontsize=8.5, framealpha=0.85, edgecolor="none")  # type: ignore[call-overload]
+def legend(axes: Axes) -> None:
+    """In one line above the panel, where it hides nothing."""
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, fontsize=9, frameon=False, borderaxespad=0)
+
+
+def key_to(looks: Mapping[str, dict[str, Any]], axes: Axes) -> None:
+    """A panel that is all legend, for lines with these names and properties."""
+    axes.set_axis_off()
+    lines = [Line2D([], [], ms=5, **look) for look in looks.values()]
+    # The names go in afterwards, as Matplotlib skips one that starts with an underscore.
+    box = axes.legend(
+        lines,
+        [""] * len(lines),
+        loc="center left",
+        bbox_to_anchor=(-0.2, 0.5),
+        fontsize=9.5,
+        frameon=False,
+        handlelength=3,
+    )
+    for text, name in zip(box.get_texts(), looks, strict=True):
+        write(text, name, int((inches(axes.xaxis) + 0.2) * LETTERS_PER_INCH))
 
 
 def logarithmic(axis: Axis, low: float, high: float) -> None:
     """Give `axis` a logarithmic scale whose ticks suit values from `low` to `high`."""
-    axis.axes.set(**{"xscale" if axis is axis.axes.xaxis else "yscale": "log"})
+    (axis.axes.set_xscale if axis is axis.axes.xaxis else axis.axes.set_yscale)("log", nonpositive="mask")
     decades, count = np.log10(high) - np.log10(low), tick_count(axis)
     if decades < 0.8:
         axis.set_major_locator(MaxNLocator(count, steps=[1, 2, 5, 10]))
     else:
-        subs = (1, 2, 5) if 3 * decades <= count else (1, 3) if decades <= max(count / 2, 2) else (1,)
+        subs = (1, 2, 5) if 3 * decades <= count else (1, 3) if decades <= max(count / 2.5, 2) else (1,)
         axis.set_major_locator(LogLocator(subs=subs, numticks=count + 2))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: number(value, 6)))
 
 
-def scale_to_suit(axis: Axis, values: Sequence[float] | np.ndarray, ratio: float = 20) -> None:
-    """Logarithmic if the positive values span more than this ratio."""
+def scale_to_suit(axis: Axis, values: Sequence[float] | np.ndarray, ratio: float) -> bool:
+    """Make `axis` logarithmic if the positive values span more than this ratio, and say whether it is."""
     positive = [value for value in values if 0 < value < np.inf]
-    if positive and max(positive) > ratio * min(positive):
+    wide = bool(positive) and max(positive) > ratio * min(positive)
+    if wide:
         logarithmic(axis, min(positive), max(positive))
+    return wide
 
 
 def number(value: float, digits: int = 3) -> str:

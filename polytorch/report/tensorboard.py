@@ -47,7 +47,8 @@ class TensorBoardLogger(Logger):
         self._writer: RecordWriter | None = None
         self._reference: float | None = None
         self._latest: Step | None = None
-        self._steps, self._next_histogram, self._finished = 0, 0, False
+        self._steps = self._position = self._next_histogram = 0
+        self._finished = False
 
     def reference(self, loss: float) -> None:
         self._reference = loss
@@ -68,13 +69,14 @@ class TensorBoardLogger(Logger):
                 "steps/step_size": step["step_size"],
                 "steps/batch_rows": step["batch_rows"],
                 # The first step's rows include the scaling's, which its clock does not.
-                "steps/rows_per_second": rows / seconds if self._latest and seconds > 0 else None,
+                "steps/rows_per_second": rows / seconds if self._latest and rows and seconds else None,
             }
         )
         if self._steps >= self._next_histogram:
             values += _histogram(weights)
             self._next_histogram += 1 + self._steps // 10
         self._latest, self._steps = step, self._steps + 1
+        self._position = max(step["rows_seen"], self._position + 1)  # TensorBoard drops repeated steps
         self._write(Summary(value=values))
 
     def finish(self, result: "Result", sample: Rows) -> None:
@@ -105,11 +107,7 @@ class TensorBoardLogger(Logger):
         self._write(hparams_pb(own | self._given | {"status": status}, trial_id=""))
 
     def _write(self, summary: Summary) -> None:
-        events = [
-            Event(
-                wall_time=time.time(), step=self._latest["rows_seen"] if self._latest else 0, summary=summary
-            )
-        ]
+        events = [Event(wall_time=time.time(), step=self._position, summary=summary)]
         if self._writer is None:
             self._writer = RecordWriter(_new_event_file(self._folder).open("wb"))
             events[:0] = [

@@ -3,14 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
-from polytorch.report.sheet import number
+from polytorch.report.sheet import BLUE, GREEN, ORANGE, number
 from polytorch.solvers.monitor import Step
 
 Trial = dict[str, Any]
+Style = dict[str, Any]  # properties of a Matplotlib line
+
+ERRORS = {"rmse": "Training RMSE", "validation_rmse": "Validation RMSE", "true_rmse": "RMSE from the truth"}
+COSTS = {"gap": "Gap", "passes": "Passes", "seconds": "Seconds", "peak_memory_mb": "Peak memory (MB)"}
+PALETTE = [BLUE, ORANGE, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#7b4fa3", "#8c6d31", "#999999"]
+STROKES = [("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"), ((0, (6, 1, 1, 1, 1, 1)), "v")]
 
 
 @dataclass(frozen=True)
@@ -21,7 +28,9 @@ class Entry:
     trials: list[Trial]
 
     def name(self, keys: Sequence[str]) -> str:
-        return ", ".join(_describe(key, self.values[key]) for key in keys if self.values[key] is not ABSENT)
+        """A value of None is a default, or a setting that the solver ignores, so it goes unsaid."""
+        said = [_describe(key, self.values[key]) for key in keys if self.values[key] is not None]
+        return ", ".join(said) or "default"
 
     def spread(self, figure: str) -> np.ndarray:
         """The lowest, median and highest of the repeats; NaN where none has this figure."""
@@ -30,7 +39,7 @@ class Entry:
 
     @property
     def failures(self) -> list[Trial]:
-        return [trial for trial in self.trials if trial.get("reason") or trial.get("rmse") is None]
+        return [trial for trial in self.trials if trial.get("reason")]
 
     @property
     def unconverged(self) -> bool:
@@ -42,19 +51,20 @@ class Entry:
         return next((trial["history"] for trial in self.trials if trial.get("history")), [])
 
 
-ABSENT = object()  # the value of a swept key that a trial does not have
-
-
 def gather(trials: list[Trial], keys: Sequence[str]) -> list[Entry]:
     entries: dict[str, Entry] = {}
     for trial in trials:
-        values = {key: trial["settings"].get(key, ABSENT) for key in keys}
+        values = {key: trial["settings"].get(key) for key in keys}
         entries.setdefault(repr(values), Entry(values, [])).trials.append(trial)
     return list(entries.values())
 
 
+def known_figures(entries: list[Entry], figures: dict[str, str]) -> list[str]:
+    return [figure for figure in figures if any(np.isfinite(entry.spread(figure)[1]) for entry in entries)]
+
+
 def numeric_key(entries: list[Entry], keys: Sequence[str]) -> str | None:
-    """The swept key to draw lines over: of those whose values are all numbers, the one with most."""
+    """The swept key to draw lines over: of those with three or more values, all numbers, the one with most."""
     counts = {
         key: len({entry.values[key] for entry in entries})
         for key in keys
@@ -63,21 +73,30 @@ def numeric_key(entries: list[Entry], keys: Sequence[str]) -> str | None:
     return max((key for key in counts if counts[key] > 2), key=counts.__getitem__, default=None)
 
 
+def styles(entries: list[Entry], keys: Sequence[str]) -> dict[str, Style]:
+    """By each name over `keys`: a colour for one key, a word if there is one, and a stroke for the others."""
+    ranked = sorted(keys, key=lambda key: not any(isinstance(entry.values[key], str) for entry in entries))
+    colours: dict[str, int] = {}
+    strokes: dict[str, int] = {}
+    chosen = {}
+    for entry in entries:
+        colour = colours.setdefault(entry.name(ranked[:1]), len(colours))
+        stroke = strokes.setdefault(entry.name(ranked[1:]), len(strokes)) + colour // len(PALETTE)
+        dashes, marker = STROKES[stroke % len(STROKES)]
+        chosen[entry.name(keys)] = {"color": PALETTE[colour % len(PALETTE)], "ls": dashes, "marker": marker}
+    return chosen
+
+
 def short(key: str) -> str:
     return key.rpartition(".")[2].replace("_", " ")
 
 
 def _describe(key: str, value: Any) -> str:
+    if key == "data.path":
+        return PurePath(value).name
     if isinstance(value, str) and value not in ("auto", "none"):
         return value
-    shown = (
-        number(value, 6)
-        if type(value) in (int, float)
-        else "default"
-        if value is None
-        else str(value).lower()
-    )
-    return f"{short(key)} {shown}"
+    return f"{short(key)} {number(value, 6) if type(value) in (int, float) else value}"
 
 
 def _pooled(figure: float | list[float] | None) -> float:

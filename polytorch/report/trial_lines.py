@@ -1,0 +1,115 @@
+"""A comparison's figures as lines over a numeric setting."""
+
+from functools import partial
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter
+
+from polytorch.report.sheet import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    RED,
+    Panel,
+    Row,
+    entitle,
+    inches,
+    key_to,
+    legend,
+    name_axis,
+    number,
+    scale_to_suit,
+)
+from polytorch.report.trials import COSTS, ERRORS, Entry, Style, known_figures, short, styles
+
+ERROR_LINES = {
+    "rmse": ("training", BLUE),
+    "validation_rmse": ("validation", ORANGE),
+    "true_rmse": ("from the truth", GREEN),
+}
+
+
+def line_rows(entries: list[Entry], across: str, others: list[str]) -> list[Row]:
+    """One line for each combination of the other swept keys."""
+    errors, costs = known_figures(entries, ERRORS), known_figures(entries, COSTS)
+    looks = styles(entries, others) if others else {"default": {"color": GREY, "marker": "o"}}
+    entries = sorted(entries, key=lambda entry: entry.values[across])
+    lines = [([each for each in entries if each.name(others) == name], look) for name, look in looks.items()]
+    top: list[Panel] = [partial(_all_errors, entries, across, errors)]
+    if others:
+        top = [*(partial(_figure, lines, across, figure) for figure in errors), partial(key_to, looks)]
+    bottom = [partial(_figure, lines, across, figure) for figure in costs]
+    return [Row(top, 3.4 if others else 4.0), Row(bottom, 2.8, spacing=0.55)]
+
+
+def _figure(lines: list[tuple[list[Entry], Style]], across: str, figure: str, axes: Axes) -> None:
+    values = np.concatenate([_line(axes, entries, across, figure, look) for entries, look in lines])
+    _mark_across(axes, [entry for entries, _ in lines for entry in entries], across)
+    if not scale_to_suit(axes.yaxis, values, ratio=1 if figure == "gap" else 10):
+        # Equal fits differ in their last digits, which are not worth a whole axis.
+        low = 0 if figure in COSTS else 0.98 * np.nanmin(values)
+        axes.set_ylim(low, (1.08 if figure in COSTS else 1.02) * np.nanmax(values) or 1)
+    entitle(axes, (ERRORS | COSTS)[figure])
+
+
+def _all_errors(entries: list[Entry], across: str, figures: list[str], axes: Axes) -> None:
+    values = {}
+    for figure in figures:
+        name, colour = ERROR_LINES[figure]
+        values[figure] = _line(axes, entries, across, figure, {"color": colour, "marker": "o", "label": name})
+    _mark_across(axes, entries, across)
+    name_axis(axes.yaxis, "RMSE")
+    everything = np.concatenate(list(values.values()))
+    # Overfitting sends errors up without limit, which would flatten the valley.
+    ceiling = 5 * max(np.nanmax(values[figures[0]]), *map(np.nanmin, values.values()))
+    if scale_to_suit(axes.yaxis, everything.clip(max=ceiling), ratio=4) and np.nanmax(everything) > ceiling:
+        axes.set_ylim(0.8 * everything[everything > 0].min(), ceiling)
+    elif axes.get_yscale() == "linear":
+        axes.set_ylim(0.97 * np.nanmin(everything), 1.03 * min(np.nanmax(everything), ceiling) or 1)
+    if "validation_rmse" in values:
+        best = int(np.nanargmin(values["validation_rmse"]))
+        place, error = entries[best].values[across], values["validation_rmse"][best]
+        name = f"lowest validation RMSE: {number(error, 4)} at {number(place, 6)}"
+        axes.plot(place, error, "o", ms=13, mfc="none", mew=1.5, color="black", label=name)
+    legend(axes)
+
+
+def _line(axes: Axes, entries: list[Entry], across: str, figure: str, look: Style) -> np.ndarray:
+    """Draws the medians over the range of the repeats, and returns them."""
+    places = np.array([entry.values[across] for entry in entries])
+    low, median, high = np.array([entry.spread(figure) for entry in entries]).T
+    axes.plot(places, median, ms=5, **look)
+    if (high > low).any():
+        axes.fill_between(places, low, high, color=look["color"], alpha=0.12, lw=0)
+    hollow = [entry.unconverged for entry in entries]
+    axes.plot(
+        places[hollow], median[hollow], ls="", marker=look["marker"], color=look["color"], ms=5, mfc="white"
+    )
+    failed = places[[bool(entry.failures) for entry in entries]]
+    if len(failed):
+        axes.plot(
+            failed,
+            np.ones(len(failed)),
+            "X",
+            color=RED,
+            ms=7,
+            transform=axes.get_xaxis_transform(),
+            clip_on=False,
+        )
+    return median
+
+
+def _mark_across(axes: Axes, entries: list[Entry], across: str) -> None:
+    places = np.unique([entry.values[across] for entry in entries])
+    if places[0] >= 0 and places[-1] >= 64 * places[places > 0][0] and not across.endswith("degree"):
+        if places[0] > 0:
+            axes.set_xscale("log")
+        else:
+            axes.set_xscale("symlog", linthresh=places[1])
+        axes.minorticks_off()
+    axes.update_datalim([(places[0], 1), (places[-1], 1)], updatey=False)
+    axes.set_xticks(places[:: -(-len(places) // int(2.5 * inches(axes.xaxis)))])
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value, 6)))
+    name_axis(axes.xaxis, short(across))
