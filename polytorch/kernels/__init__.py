@@ -1,7 +1,10 @@
 """The plan of terms and the back ends that evaluate it."""
 
+from functools import cache
+
 import torch
 
+from polytorch.errors import warn
 from polytorch.kernels.reference import Kernels
 
 # Below this many rows × terms, plain torch is done before a compiled kernel has loaded.
@@ -10,9 +13,36 @@ SMALL_ROWS = 10_000
 
 
 def choose_kernels(device: torch.device, rows: int, terms: int) -> type[Kernels]:
-    """The back end for a job of this size. It depends on nothing else, so a seed always gives one fit."""
-    if device.type == "cpu" and rows > SMALL_ROWS and rows * terms > SMALL_WORK:
+    """The back end for a job of this size. It depends on no clock, so a seed always gives one fit."""
+    if rows <= SMALL_ROWS or rows * terms <= SMALL_WORK:
+        return Kernels
+    if device.type == "cpu":
         from polytorch.kernels.cpu.launch import NumbaKernels
 
         return NumbaKernels
-    return Kernels
+    if device.type != "cuda":
+        return Kernels
+    if (obstacle := _triton_obstacle(device)) is not None:
+        warn(f"the GPU runs plain torch operations, which are slower than the Triton kernels: {obstacle}")
+        return Kernels
+    from polytorch.kernels.cuda.launch import TritonKernels
+
+    return TritonKernels
+
+
+@cache
+def _triton_obstacle(device: torch.device) -> str | None:
+    try:
+        import triton
+    except ImportError:
+        return "Triton is not installed; install triton 3.6 or later"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+        return f"Triton is at {triton.__version__}; install 3.6 or later"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "Triton needs a card of compute capability 8.0 or later"
+    try:
+        triton.runtime.driver.active.get_current_target()  # builds Triton's link to the driver
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        return f"Triton cannot start ({cause}); it needs a C compiler and Python's headers"
+    return None

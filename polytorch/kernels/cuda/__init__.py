@@ -1,0 +1,1 @@
+"""The Triton back end. Importing this package is free; `launch` loads Triton."""
