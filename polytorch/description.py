@@ -2,12 +2,14 @@
 
 from typing import TYPE_CHECKING
 
+from polytorch.analysis.equation import symbol
 from polytorch.figures import PerTarget
 
 if TYPE_CHECKING:
     from polytorch.result import Result
 
 METHODS = {"normal": "the normal equations", "qr": "QR"}
+SHOWN_TERMS = 40
 
 
 def describe(result: "Result") -> str:
@@ -35,13 +37,23 @@ def describe(result: "Result") -> str:
         )
     if result.run is not None:
         facts["run"] = str(result.run)
-    units = [
-        f"{column.name} is in {column.unit}s since {column.origin}"
+    equation, notes = result.readable, list(result.notes)
+    if not equation.faithful:
+        notes.append(
+            "the equation's powers cancel too many digits to give the predictions; use predict or export"
+        )
+    lines = [equation.text(result.schema, SHOWN_TERMS), *(f"  where {unit}" for unit in units(result)), ""]
+    lines += [f"{name:<7}{text}" for name, text in facts.items()] + [f"note   {note}" for note in notes]
+    return "\n".join(lines)
+
+
+def units(result: "Result") -> list[str]:
+    """How each column of dates or times is counted."""
+    return [
+        f"{symbol(column)} is in {column.unit}s since {column.origin}"
         for column in result.schema.inputs
         if column.unit
     ]
-    lines = [f"{name:<7}{text}" for name, text in facts.items()] + [f"note   {note}" for note in result.notes]
-    return "\n".join([result.equation(), *(f"  where {unit}" for unit in units), "", *lines])
 
 
 def _with_validation(training: PerTarget, validation: PerTarget | None) -> str:

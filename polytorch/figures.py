@@ -36,6 +36,7 @@ class Figures:
     """The fit alone, without the check."""
     input_low: list[float]
     input_high: list[float]
+    target_deviation: list[float]
     validation_rows: int = 0
     validation_rmse: PerTarget | None = None
     validation_r2: PerTarget | None = None

@@ -1,41 +1,174 @@
-"""Predictions from a result, batch by batch."""
+"""Predictions, intervals and derivatives from a result, batch by batch."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.analysis.equation import symbol
+from polytorch.analysis.export.series import derivative
+from polytorch.analysis.inference import IntervalKind
 from polytorch.data.arrays import as_inputs
 from polytorch.data.source import Source
+from polytorch.errors import ExtrapolationWarning, InputError, warn
 from polytorch.kernels import choose_kernels
+from polytorch.kernels.reference import Kernels
 
 if TYPE_CHECKING:
     from polytorch.result import Result
 
-
-def predict(result: "Result", x: Any) -> Any:
-    source = as_inputs(x, result.schema)
-    batches = list(predict_batches(result, source))
-    predictions = batches[0] if len(batches) == 1 else torch.cat(batches)
-    if result.schema.flat:
-        predictions = predictions[:, 0]
-    return predictions if isinstance(x, Tensor) else predictions.cpu().numpy()
+RANGE_SLACK = 1e-9  # of the range's width: a logarithm or a unit's conversion may round differently
+CHUNK_VALUES = 2**17
+FOLDED_MEAN = (
+    16  # a mean of up to this many deviations joins the bias, which saves a pass and no digit is lost
+)
 
 
-def predict_batches(result: "Result", source: Source) -> Iterator[Tensor]:
-    """(rows, targets) in the targets' units, for consecutive batches of the source; at least one."""
-    model, device = result.model, source.device
-    basis = model.basis(device)
-    kernels = choose_kernels(device, source.span, len(model.terms))(basis)
-    weights = model.stacked_weights().to(device) * basis.scales.target_scale
-    logged = [at for at, column in enumerate(result.schema.targets) if column.log]
+def predict(result: "Result", x: Any, check_range: bool = True) -> Any:
+    return _like(x, result, predict_batches(result, as_inputs(x, result.schema), check_range))
+
+
+def interval(result: "Result", x: Any, level: float, kind: IntervalKind, weight: Any) -> tuple[Any, Any]:
+    batches = interval_batches(result, as_inputs(x, result.schema), level, kind, weight)
+    lower, upper = zip(*(bounds for _, *bounds in batches), strict=True)
+    return _like(x, result, lower), _like(x, result, upper)
+
+
+def differentiate(result: "Result", x: Any, order: int) -> Any:
+    if not isinstance(order, int | np.integer) or order < 1:
+        raise InputError(f"order should be a whole number from 1 up, not {order!r}")
+    order = min(order, result.degree + 1)  # zero from there on
+    batches = _inputs(result, as_inputs(x, result.schema), check_range=True)
+    chunks = (chunk for batch in batches for chunk in batch.split(CHUNK_VALUES // order))
+    return _like(x, result, (derivative(result.model, chunk, order) for chunk in chunks))
+
+
+def predict_batches(result: "Result", source: Source, check_range: bool = True) -> Iterator[Tensor]:
+    """(rows, targets) in the targets' units, for consecutive batches of the source; at least one.
+
+    After the last, it warns of rows outside the fitted range unless `check_range` is false.
+    """
+    for _, predictions in _evaluated(result, source, check_range):
+        yield _without_logs(result, predictions)
+
+
+def interval_batches(
+    result: "Result",
+    source: Source,
+    level: float = 0.95,
+    kind: IntervalKind = "prediction",
+    weight: Any = None,
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Like `predict_batches`, with the lower and upper bounds. What cannot be given is refused at once."""
+    if kind not in get_args(IntervalKind):
+        raise InputError(f"kind should be 'prediction' or 'confidence', not {kind!r}")
+    inference = result.inference()
+    reach = torch.from_numpy(inference.quantile(level) * inference.residual_deviation).to(source.device)
+    kernels, weights = _kernels(result, source), _row_weights(weight, source)
+
+    def batches() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        done = 0
+        for x, predictions in _evaluated(result, source, check_range=True):
+            variance = inference.leverage(x, kernels)
+            if kind == "prediction":
+                variance += 1 / weights[done : done + len(x)]
+            done += len(x)
+            half = variance.sqrt_()[:, None] * reach
+            lower, upper = (
+                _without_logs(result, predictions - half),
+                _without_logs(result, predictions + half),
+            )
+            yield _without_logs(result, predictions), lower, upper
+
+    return batches()
+
+
+def _row_weights(weight: Any, source: Source) -> Tensor:
+    values = (
+        weight if isinstance(weight, Tensor) else torch.tensor(np.asarray(1 if weight is None else weight))
+    )
+    if values.shape not in ((), (source.span,)) or not (values > 0).all():
+        raise InputError(
+            f"sample_weight should be one positive number, or one for each of {source.span} rows"
+        )
+    return values.detach().to(source.device, torch.float64).expand(source.span)
+
+
+def _kernels(result: "Result", source: Source) -> type[Kernels]:
+    return choose_kernels(source.device, source.span, len(result.model.terms))
+
+
+def _evaluated(result: "Result", source: Source, check_range: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches of inputs with the polynomial's values, which are logarithms for a target in `log`."""
+    model, basis = result.model, result.model.basis(source.device)
+    kernels = _kernels(result, source)(basis)
+    mean, scale = basis.scales.target_center, basis.scales.target_scale
+    weights = model.stacked_weights().to(source.device) * scale
+    folded = all(abs(each) <= FOLDED_MEAN for each in (mean / scale).tolist())
+    if folded:
+        weights[0] += mean
     unused = [at for at, limit in enumerate(model.terms.limits) if not limit]
-    for start in range(0, max(source.span, 1), source.batch_rows):
-        x = source.read(start, min(start + source.batch_rows, source.span)).x
-        predictions = kernels.evaluate(x, weights).add_(basis.scales.target_center)
+    for x in _inputs(result, source, check_range):
+        predictions = kernels.evaluate(x, weights)
         if unused:
             predictions[x[:, unused].isnan().any(1)] = torch.nan
-        if logged:
-            predictions[:, logged] = predictions[:, logged].exp()
-        yield predictions
+        yield x, predictions if folded else predictions.add_(mean)
+
+
+def _without_logs(result: "Result", values: Tensor) -> Tensor:
+    for at, column in enumerate(result.schema.targets):
+        if column.log:
+            values[:, at].exp_()
+    return values
+
+
+def _inputs(result: "Result", source: Source, check_range: bool) -> Iterator[Tensor]:
+    low, high = np.array(result.input_low), np.array(result.input_high)
+    low, high = low - RANGE_SLACK * (high - low), high + RANGE_SLACK * (high - low)
+    kernels, rows, outside, culprits = _kernels(result, source), 0, 0, set[int]()
+    for start in range(0, max(source.span, 1), source.batch_rows):
+        x = source.read(start, min(start + source.batch_rows, source.span)).x
+        rows += len(x)
+        if check_range and len(x) and (columns := _straying_columns(x, low, high, kernels)):
+            outside += _count_outside(x, columns, low.tolist(), high.tolist())
+            culprits.update(columns)
+        yield x
+    if outside:
+        names = [symbol(result.schema.inputs[at]) for at in sorted(culprits)]
+        warn(
+            f"{outside:,} of {rows:,} rows {'lies' if outside == 1 else 'lie'} outside the fitted range of "
+            f"{', '.join(names[:5])}{', ...' * (len(names) > 5)}, where a polynomial can be far off",
+            ExtrapolationWarning,
+        )
+
+
+def _straying_columns(x: Tensor, low: np.ndarray, high: np.ndarray, kernels: type[Kernels]) -> list[int]:
+    """Found at the speed of memory, so rows within the range pay for no count."""
+    least, most, total, _ = (
+        kernels.summarise(x, None, x.new_zeros(len(low), dtype=torch.float64)).cpu().numpy()
+    )
+    for at in np.flatnonzero(np.isnan(total)):  # a NaN hides the extremes
+        least[at], most[at] = x[:, at].nan_to_num((low[at] + high[at]) / 2).aminmax()
+    return np.flatnonzero((least < low) | (most > high)).tolist()
+
+
+def _count_outside(x: Tensor, columns: list[int], low: list[float], high: list[float]) -> int:
+    count = 0
+    for chunk in x.split(max(CHUNK_VALUES // x.shape[1], 4096) if x.is_cpu else 2**24):
+        values: Any = chunk.numpy() if chunk.is_cpu else chunk  # NumPy compares several times faster
+        outside: Any = False
+        for at in columns:
+            outside = outside | (values[:, at] < low[at]) | (values[:, at] > high[at])
+        count += int(np.count_nonzero(outside) if chunk.is_cpu else outside.sum())
+    return count
+
+
+def _like(x: Any, result: "Result", batches: Iterable[Tensor]) -> Any:
+    """The batches as one array or, for a tensor, one tensor, shaped as the training targets were."""
+    parts = list(batches)
+    values = parts[0] if len(parts) == 1 else torch.cat(parts)
+    if result.schema.flat:
+        values = values[:, 0]
+    return values if isinstance(x, Tensor) else values.cpu().numpy()

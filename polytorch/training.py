@@ -1,10 +1,13 @@
 """From a prepared job to a result: the check, the descent, and the figures."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
+from polytorch.analysis.evidence import gather_evidence
+from polytorch.analysis.inference import per_target
 from polytorch.analysis.metrics import measure_gap, predictor, squared_errors
 from polytorch.errors import InputError
 from polytorch.figures import PerTarget
@@ -14,7 +17,7 @@ from polytorch.model.polynomial import Polynomial
 from polytorch.result import Result
 from polytorch.solvers.conjugate import Conjugate
 from polytorch.solvers.exact import Method, expected_seconds, solve_exactly
-from polytorch.solvers.factor import MAX_FACTORED_TERMS
+from polytorch.solvers.factor import MAX_FACTORED_TERMS, refuse_unfactorable
 from polytorch.solvers.minibatch import MiniBatch
 from polytorch.solvers.monitor import Logger, Monitor
 from polytorch.solvers.objective import Objective
@@ -35,6 +38,8 @@ def train(
     started = time.perf_counter()
     model = job.new_model() if model is None else model
     problem = job.problem(model)
+    if settings.inference is True:
+        refuse_unfactorable(problem.size, problem.size, "inference")
     seconds = time.perf_counter() - started
 
     notes = []
@@ -53,10 +58,14 @@ def train(
     optimizer = Conjugate if settings.optimizer == "conjugate" else MiniBatch
     weights = problem.free_part(model.stacked_weights().to(problem.device))
     solution = optimizer(objective, settings, monitor, np.random.default_rng(settings.seed)).descend(weights)
+    evidence = exact.evidence if exact and exact.model.terms.limits == model.terms.limits else None
+    if evidence is None or not settings.inference:
+        evidence = gather_evidence(problem, solution, settings, job.kernels)
     result = _result(
         job, model, problem, solution, monitor.rows_seen, seconds + time.perf_counter() - started
     )
     result.history, result.notes = monitor.history, result.notes + notes
+    result.evidence = evidence and replace(evidence, fitted=model.stacked_weights().cpu())
 
     if exact is not None and optimal is not None:
         result.gap = measure_gap(problem, predictor(model, problem, job.kernels), optimal)
@@ -74,8 +83,11 @@ def solve(job: Job, method: Method = "auto", model: Polynomial | None = None) ->
     model = job.new_model() if model is None else model
     problem = job.problem(model)
     solution = solve_exactly(problem, method)
+    evidence = gather_evidence(problem, solution, job.settings, Kernels)
     rows_seen, data.rows_read = sum(data.workers.gather(data.rows_read)), rows_before
-    return _result(job, model, problem, solution, rows_seen, time.perf_counter() - started)
+    result = _result(job, model, problem, solution, rows_seen, time.perf_counter() - started)
+    result.evidence = evidence
+    return result
 
 
 def _why_not_check(problem: Problem) -> str | None:
@@ -103,7 +115,7 @@ def _result(
         rows=survey.rows,
         dropped_rows=job.selection.dropped_rows,
         rank=solution.rank,
-        rmse=_per_target((solution.squares / survey.total_weight).sqrt() * problem.basis.scales.target_scale),
+        rmse=per_target((solution.squares / survey.total_weight).sqrt() * problem.basis.scales.target_scale),
         r2=_r2(solution.squares, problem.total_squares),
         gap_estimate=solution.gap_estimate,
         passes=rows_seen / survey.rows,
@@ -111,20 +123,17 @@ def _result(
         seconds=job.seconds + seconds,
         input_low=survey.inputs.low.tolist(),
         input_high=survey.inputs.high.tolist(),
+        target_deviation=survey.targets.deviation.tolist(),
         notes=notes_on_terms(model, job.source.schema),
     )
     if validation is not None:
         mean_squares = squared_errors(validation, model, job.kernels) / validation.survey.total_weight
         result.validation_rows = validation.survey.rows
-        result.validation_rmse = _per_target(mean_squares.sqrt())
+        result.validation_rmse = per_target(mean_squares.sqrt())
         result.validation_r2 = _r2(mean_squares, validation.survey.targets.deviation.square())
     return result
 
 
-def _per_target(values: Tensor) -> PerTarget:
-    return float(values[0]) if len(values) == 1 else values.tolist()
-
-
 def _r2(squares: Tensor, total: Tensor) -> PerTarget:
     """A constant target scores 1 if it is met and 0 if not."""
-    return _per_target((1 - squares / total).where(total > 0, (squares == 0).double()))
+    return per_target((1 - squares / total).where(total > 0, (squares == 0).double()))

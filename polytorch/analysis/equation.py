@@ -10,10 +10,13 @@ from polytorch.data.schema import Column, Schema
 from polytorch.model.polynomial import Polynomial
 from polytorch.model.powers import exact_coefficients
 
+Array = NDArray[np.float64]
+
 CPU = torch.device("cpu")
-SHOWN_TERMS = 40
-# Plain powers may cancel this many times the targets' spread before the equation shifts its variables.
-CANCELLATION = 1e6
+# These three are in units of the target's spread.
+SHIFT_ABOVE = 1e6  # terms this large cancel, so the equation shifts its variables
+UNFAITHFUL_ABOVE = 1e11  # float64 itself then loses the predictions' fifth digit
+NOISE_BELOW = 1e-12  # a term that never reaches this is rounding error, and is not shown
 
 
 @dataclass(frozen=True)
@@ -21,86 +24,104 @@ class Expansion:
     """The model as Σ coefficient · Π (x - origin)^power."""
 
     powers: NDArray[np.int8]  # (terms, inputs)
-    coefficients: NDArray[np.float64]  # (terms, targets)
-    origin: NDArray[np.float64]  # (inputs,)
+    coefficients: Array  # (terms, targets)
+    origin: Array  # (inputs,)
+
+    def sizes(self, low: Array, high: Array) -> Array:
+        """(terms, targets): the largest value of each term between these inputs."""
+        reach = np.maximum(abs(low - self.origin), abs(high - self.origin))
+        with np.errstate(over="ignore", invalid="ignore"):
+            sizes = np.prod(reach**self.powers, axis=1)[:, None] * abs(self.coefficients)
+        return np.where(np.isnan(sizes), np.inf, sizes)
 
 
-def expand(model: Polynomial, origin: NDArray[np.float64] | None = None) -> Expansion:
+def expand(model: Polynomial, origin: Array | None = None) -> Expansion:
     """Around zero unless told otherwise. With no intercept, that has no constant term."""
     origin = np.zeros(model.inputs) if origin is None else origin
-    coefficients = exact_coefficients(model.basis(CPU), model.stacked_weights().cpu().numpy(), origin)
+    weights = model.stacked_weights().cpu().numpy()
+    coefficients = exact_coefficients(model.basis(CPU), weights, origin, np.ones(model.inputs))
     first = int(not model.settings.intercept and not origin.any())
     return Expansion(model.terms.powers[first:], coefficients[first:], origin)
 
 
-def cancellation(
-    model: Polynomial, expansion: Expansion, low: NDArray[np.float64], high: NDArray[np.float64]
-) -> float:
-    """How many times larger than the targets' spread the terms get, within the fitted range."""
-    reach = np.maximum(abs(low - expansion.origin), abs(high - expansion.origin))
-    with np.errstate(over="ignore", invalid="ignore"):
-        sizes = np.prod(reach**expansion.powers, axis=1) * expansion.powers.any(1)
-        return float(
-            np.nan_to_num(
-                sizes @ abs(expansion.coefficients) / model.target_scale.cpu().numpy(), nan=np.inf
-            ).max()
+@dataclass(frozen=True)
+class Equation:
+    """An expansion with as many digits as it takes to reproduce about six of each prediction."""
+
+    expansion: Expansion
+    sizes: Array  # (terms, targets), in units of each target's spread
+
+    @classmethod
+    def of(cls, model: Polynomial, plain: Expansion, low: Array, high: Array, spread: Array) -> "Equation":
+        """In plain powers if they do not cancel; otherwise around round numbers in the middle of the range."""
+        spread = np.where(spread > 0, spread, model.target_scale.cpu().numpy())
+        equation = cls(plain, plain.sizes(low, high) / spread)
+        if equation.cancellation <= SHIFT_ABOVE:
+            return equation
+        step = 10 ** np.floor(np.log10(np.where(high > low, (high - low) / 4, 1)))
+        middle = np.array([float(f"{value:.15g}") for value in np.round((low + high) / 2 / step) * step])
+        shifted = expand(model, middle)
+        return min(
+            equation, cls(shifted, shifted.sizes(low, high) / spread), key=lambda each: each.cancellation
         )
 
+    @property
+    def cancellation(self) -> float:
+        return float(self.sizes[self.expansion.powers.any(1)].sum(0).max())
 
-def stable_expansion(
-    model: Polynomial,
-    plain: Expansion,
-    low: NDArray[np.float64],
-    high: NDArray[np.float64],
-    limit: float = CANCELLATION,
-) -> Expansion:
-    """`plain` if its powers can reproduce the predictions; otherwise one around round numbers mid-range."""
-    if cancellation(model, plain, low, high) <= limit:
-        return plain
-    step = 10 ** np.floor(np.log10(np.where(high > low, (high - low) / 4, 1)))
-    return expand(
-        model, np.array([float(f"{value:.15g}") for value in np.round((low + high) / 2 / step) * step])
-    )
+    @property
+    def faithful(self) -> bool:
+        return self.cancellation <= UNFAITHFUL_ABOVE
+
+    def terms(self, target: int) -> list[tuple[str, NDArray[np.int8]]]:
+        """The signed digits of each coefficient worth showing, with its powers."""
+        sizes, expansion = self.sizes[:, target], self.expansion
+        digits = 7 + np.log10(np.clip(sizes, 1, 1e10)).astype(int)
+        shown = [
+            (f"{expansion.coefficients[at, target]:+.{digits[at]}g}", expansion.powers[at])
+            for at in np.flatnonzero(sizes > NOISE_BELOW)
+        ]
+        return shown or [("+0", np.zeros(len(expansion.origin), np.int8))]
+
+    def shifted(self, names: list[str]) -> list[str]:
+        """The variables, given the inputs' names."""
+        return [
+            f"({name} {'-' if origin > 0 else '+'} {abs(origin):.15g})" if origin else name
+            for name, origin in zip(names, self.expansion.origin, strict=True)
+        ]
+
+    def text(self, schema: Schema, most_terms: int | None = None) -> str:
+        """One line per target."""
+        variables = self.shifted([symbol(column) for column in schema.inputs])
+        lines = []
+        for target, column in enumerate(schema.targets):
+            terms = self.terms(target)
+            parts = [
+                f"{number[0]} {number[1:]}" + (f"*{term_name(powers, variables)}" if powers.any() else "")
+                for number, powers in terms[:most_terms]
+            ]
+            if len(terms) > len(parts):
+                parts.append(f"+ ... ({len(terms) - len(parts):,} more terms)")
+            lines.append(f"{symbol(column)} = {as_sum(parts)}")
+        return "\n".join(lines)
+
+
+def as_sum(parts: list[str]) -> str:
+    """Join terms that each begin with a sign and a space."""
+    text = " ".join(parts)
+    return text[2:] if text[0] == "+" else "-" + text[2:]
 
 
 def label(column: Column) -> str:
     return f"log({column.name})" if column.log else column.name
 
 
+def symbol(column: Column) -> str:
+    """The label, with a name that could be misread as arithmetic, or could steer a terminal, in quotes."""
+    name = column.name if column.name.replace(".", "_").isidentifier() else repr(column.name)
+    return f"log({name})" if column.log else name
+
+
 def term_name(powers: NDArray[np.int8], variables: list[str]) -> str:
     factors = [variables[at] + (f"^{powers[at]}" if powers[at] > 1 else "") for at in np.flatnonzero(powers)]
     return "*".join(factors) or "1"
-
-
-def equations(
-    model: Polynomial,
-    expansion: Expansion,
-    schema: Schema,
-    low: NDArray[np.float64],
-    high: NDArray[np.float64],
-) -> list[str]:
-    """One line per target, with enough digits to reproduce about six of each prediction."""
-    digits = 7 + int(np.log10(np.clip(cancellation(model, expansion, low, high), 1, 1e10)))
-    variables = [
-        f"({label(column)} {'-' if origin > 0 else '+'} {abs(origin):.15g})" if origin else label(column)
-        for column, origin in zip(schema.inputs, expansion.origin, strict=True)
-    ]
-    names = [term_name(powers, variables) for powers in expansion.powers[:SHOWN_TERMS]]
-    lines = []
-    for target, values in zip(schema.targets, expansion.coefficients.T, strict=True):
-        parts = [
-            f"{'-' if value < 0 else '+'} {abs(value):.{digits}g}*{name}"
-            if name != "1"
-            else f"{'-' if value < 0 else '+'} {abs(value):.{digits + _offset_digits(value, model)}g}"
-            for value, name in zip(values, names, strict=False)
-        ]
-        if len(values) > len(names):
-            parts.append(f"+ ... ({len(values) - len(names):,} more terms)")
-        text = " ".join(parts)
-        lines.append(f"{label(target)} = {text[2:] if text[0] == '+' else '-' + text[2:]}")
-    return lines
-
-
-def _offset_digits(constant: float, model: Polynomial) -> int:
-    """A constant far larger than the targets' spread needs that many more digits."""
-    return int(np.log10(np.clip(abs(constant) / float(model.target_scale.min()) / 100, 1, 1e10)))

@@ -26,12 +26,12 @@ def to_powers(basis: Basis, weights: Array, origin: Array, unit: Array) -> Array
     return _expand(basis, np.array(weights, np.float64), origin, unit, np.asarray)
 
 
-def exact_coefficients(basis: Basis, weights: Array, origin: Array) -> Array:
-    """(terms, targets): the coefficients of the powers of x - origin in the targets' units, rounded once."""
+def exact_coefficients(basis: Basis, weights: Array, origin: Array, unit: Array) -> Array:
+    """(terms, targets): a model's coefficients of those powers, in the targets' units, rounded once."""
     with decimal.localcontext(_DIGITS):
         scaled = _to_decimal(weights) * _to_decimal(basis.scales.target_scale.cpu().numpy())
         scaled[0] += _to_decimal(basis.scales.target_center.cpu().numpy())
-        return _expand(basis, scaled, origin, np.ones_like(origin), _to_decimal).astype(np.float64)
+        return _expand(basis, scaled, origin, unit, _to_decimal).astype(np.float64)
 
 
 def _expand(

@@ -1,0 +1,117 @@
+"""What inference needs from the training rows, gathered while they are at hand. The rest is derived later."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytorch.kernels.basis import Scales
+from polytorch.kernels.reference import Kernels
+from polytorch.settings import FitSettings
+from polytorch.solvers.exact import EPSILON, SMALL_WORK
+from polytorch.solvers.factor import Cholesky, Factor, Spectral, cholesky, chunk_rows, gram, triangle
+from polytorch.solvers.problem import Problem, Solution
+
+AUTO_TERMS = 1_000  # `inference: auto` keeps no larger matrix than this squared, which is 8 MB
+CHEAP_WORK = 300_000  # rows × terms for which one more pass takes about a millisecond
+NEAR_OPTIMUM = 0.1  # in standard errors
+PROBES = 4
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """On the CPU. With A for the weighted design in the basis of `scales`, A @ root is orthonormal."""
+
+    scales: Scales  # the check's, if the factor was, so not always the model's
+    weights: Tensor  # (terms, targets): the optimum in that basis
+    fitted: Tensor  # (terms, targets): the model's own weights, to notice further training
+    root: Tensor  # (terms, rank)
+    norms: Tensor  # (terms, 1): of the columns of A; zero for the weight that "no intercept" fixes
+    probes: Tensor  # (terms, any): random weights, huge in every direction that the data leave open
+    total_weight: float
+    log_weights: float  # Σ log(weight of the row)
+
+
+def obstacle(settings: FitSettings, rows: int, rank: int, gap: float) -> str | None:
+    """Why the least-squares formulas do not hold for this fit, if they do not."""
+    if settings.l2:
+        return "the least-squares formulas do not hold with a ridge penalty; fit with l2: 0"
+    if settings.loss == "huber":
+        return "the least-squares formulas do not hold for the Huber loss; fit with loss: mse"
+    if rows <= rank:
+        return f"{rows} rows and {rank} terms leave no degrees of freedom for the noise; lower degree"
+    # No coefficient is further from the optimum than this many of its standard errors.
+    if gap > 1e-6 and gap * math.sqrt(rows - rank) > NEAR_OPTIMUM:
+        advice = "use optimizer: conjugate" if settings.optimizer != "conjugate" else "let it converge"
+        return f"the formulas hold at the optimum, and this fit's gap may be {gap:.2g}; {advice}"
+    return None
+
+
+def gather_evidence(
+    problem: Problem, solution: Solution, settings: FitSettings, kernels: type[Kernels]
+) -> Evidence | None:
+    """From the solver's factor where it has an accurate one, and otherwise from one more pass."""
+    rows, size, factor = problem.survey.rows, problem.size, solution.factor
+    cheap = size <= AUTO_TERMS and (factor is not None or rows * size <= CHEAP_WORK)
+    wanted = cheap if settings.inference == "auto" else settings.inference
+    if not wanted or obstacle(settings, rows, solution.rank, solution.gap_estimate):
+        return None
+
+    error = 1e-12 if rows * size**2 < SMALL_WORK else 1e-6  # on small data the last digits cost nothing
+    if factor is None:
+        products = gram(_design(problem, kernels), problem.total_squares.new_zeros(size, size))
+        factor = cholesky(problem.data.workers.sum(products), error) or _by_qr(problem, kernels)
+    elif (
+        isinstance(factor, Cholesky) or solution.method == "normal"
+    ) and factor.condition**2 * EPSILON > error:
+        factor = _by_qr(problem, kernels)
+
+    root = factor.from_whitened(torch.eye(factor.rank, dtype=torch.float64, device=problem.device))
+    root, weights = problem.expand(root).cpu(), problem.expand(solution.weights).cpu()
+    return Evidence(
+        problem.basis.scales if problem.device == CPU else problem.basis.scales.to(CPU),
+        weights,
+        weights,
+        root,
+        _norms(problem, factor).cpu(),
+        root[:, :0] if factor.rank == size else _probes(problem, factor).cpu(),
+        problem.survey.total_weight,
+        _log_weights(problem),
+    )
+
+
+def _design(problem: Problem, kernels: type[Kernels]) -> Iterator[Tensor]:
+    design = kernels(problem.basis).design
+    for rows in problem.data.batches("covariance", chunk_rows(len(problem.basis.terms), problem.device)):
+        yield problem.contract(design(rows))
+
+
+def _by_qr(problem: Problem, kernels: type[Kernels]) -> Factor:
+    parts = problem.data.workers.gather(triangle(_design(problem, kernels), problem.size, problem.device))
+    return Spectral(torch.cat(parts))
+
+
+def _norms(problem: Problem, factor: Factor) -> Tensor:
+    terms = len(problem.basis.terms)
+    if problem.size == terms:
+        return factor.norms
+    free = problem.free_part(torch.arange(terms, device=problem.device))
+    return factor.norms.new_zeros(terms, 1).index_copy_(0, free, factor.norms)
+
+
+def _probes(problem: Problem, factor: Factor) -> Tensor:
+    normals = torch.from_numpy(np.random.default_rng(0).standard_normal((problem.size, PROBES)))
+    return problem.expand(factor.sketch(normals.to(problem.device)))
+
+
+def _log_weights(problem: Problem) -> float:
+    if problem.survey.sample.rows.weight is None:
+        return 0.0
+    total = problem.total_squares.new_zeros(())
+    for rows in problem.data.batches("covariance", 2**20):
+        total += rows.weights().log().sum()
+    return float(problem.data.workers.sum(total))

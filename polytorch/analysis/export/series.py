@@ -1,0 +1,37 @@
+"""A model of one input as NumPy's polynomial, and its derivatives."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytorch.analysis.equation import CPU
+from polytorch.model.polynomial import Polynomial
+from polytorch.model.powers import exact_coefficients
+
+
+def to_numpy(model: Polynomial, low: float, high: float, target: int) -> np.polynomial.Polynomial:
+    """In a variable that maps the fitted range into [-1, 1], as `Polynomial.fit` would give it."""
+    # NumPy maps by a product and a sum, which lose no digit of a timestamp if the unit is a power of two
+    # and the middle has few digits.
+    half = (high - low) / 2 or max(abs(low), 1.0)
+    unit = 2.0 ** np.ceil(np.log2(half))
+    middle = np.round((low + high) / 2 / unit * 64) / 64 * unit
+    weights = model.stacked_weights().cpu().numpy()
+    coefficients = exact_coefficients(model.basis(CPU), weights, np.array([middle]), np.array([unit]))
+    return np.polynomial.Polynomial(coefficients[:, target], domain=[middle - unit, middle + unit])
+
+
+def derivative(model: Polynomial, x: Tensor, order: int) -> Tensor:
+    """(rows, targets), by differentiating the recurrence, which is accurate at any degree."""
+    scales, weights = model.scales.to(x.device), model.stacked_weights().to(x.device)
+    u = (x.double() - scales.center) * scales.scale
+    orders = torch.arange(order + 1, device=x.device)
+    current = (orders == 0).to(u).expand(len(x), -1)  # the derivatives of ψ in u, by order
+    previous = torch.zeros_like(current)
+    total = u * 0 * weights[0]  # NaN stays NaN
+    for power in range(len(weights) - 1):
+        following = (u - scales.shift[power]) * current - scales.coupling[power] * previous
+        following[:, 1:] += orders[1:] * current[:, :-1]
+        previous, current = current, following
+        total += current[:, -1:] * (scales.gain[power + 1] * weights[power + 1])
+    return total * scales.scale**order * scales.target_scale

@@ -1,0 +1,180 @@
+"""The least-squares formulas, in the user's units. Every array ends in an axis of targets."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from polytorch.analysis.evidence import Evidence
+from polytorch.errors import InputError
+from polytorch.kernels.basis import Basis
+from polytorch.kernels.reference import Kernels
+from polytorch.kernels.rows import Rows
+from polytorch.kernels.terms import Terms
+from polytorch.model.powers import to_powers
+from polytorch.solvers.factor import Spectral, chunk_rows
+
+Array = NDArray[np.float64]
+IntervalKind = Literal["prediction", "confidence"]
+
+# What the data determine responds to a probe about as it does to `root`; anything else, 1e13 times more.
+UNDETERMINED = 100.0
+
+
+class FTest(NamedTuple):
+    """Whether some terms explain more than noise would. The figures are lists for several targets."""
+
+    terms: int
+    """How many independent terms are tested."""
+    f: float | list[float]
+    p: float | list[float]
+
+
+@dataclass(frozen=True, eq=False)
+class Inference:
+    evidence: Evidence
+    terms: Terms
+    intercept: bool
+    rows: int
+    rmse: Array
+    r2: Array
+    coefficients: Array  # (terms, targets), of plain powers
+
+    @property
+    def rank(self) -> int:
+        return self.evidence.root.shape[1]
+
+    @property
+    def degrees_of_freedom(self) -> int:
+        return self.rows - self.rank
+
+    @property
+    def residual_deviation(self) -> Array:
+        """Of a row with weight 1."""
+        return self.rmse * np.sqrt(self.evidence.total_weight / self.degrees_of_freedom)
+
+    @property
+    def adjusted_r2(self) -> Array:
+        return 1 - (1 - self.r2) * (self.rows - self.intercept) / self.degrees_of_freedom
+
+    @property
+    def log_likelihood(self) -> Array:
+        with np.errstate(divide="ignore"):
+            log_variance = 2 * np.log(self.rmse) + np.log(self.evidence.total_weight / self.rows)
+        return (self.evidence.log_weights - self.rows * (np.log(2 * np.pi) + log_variance + 1)) / 2
+
+    @property
+    def aic(self) -> Array:
+        return 2 * self.rank - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> Array:
+        return np.log(self.rows) * self.rank - 2 * self.log_likelihood
+
+    @cached_property
+    def standard_errors(self) -> Array:
+        return np.outer(_lengths(self._power_root), self.residual_deviation)
+
+    def covariance(self) -> Array:
+        """(targets, terms, terms)."""
+        return self.residual_deviation[:, None, None] ** 2 * (self._power_root @ self._power_root.T)
+
+    @property
+    def t_values(self) -> Array:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return self.coefficients / self.standard_errors
+
+    @property
+    def p_values(self) -> Array:
+        from scipy.special import stdtr
+
+        return 2 * stdtr(self.degrees_of_freedom, -abs(self.t_values))
+
+    def quantile(self, level: float) -> float:
+        """How many standard errors a two-sided interval of this level reaches."""
+        from scipy.special import stdtrit
+
+        if not 0 < level < 1:
+            raise InputError(f"level should be between 0 and 1, such as 0.95, not {level!r}")
+        return -float(stdtrit(self.degrees_of_freedom, (1 - level) / 2))
+
+    def leverage(self, x: Tensor, kernels: type[Kernels]) -> Tensor:
+        """(rows,): the variance of each prediction over that of the noise; NaN if it is undetermined."""
+        design = kernels(Basis(self.terms, self.evidence.scales.to(x.device))).design
+        root, probes = self.evidence.root.T.to(x.device), self.evidence.probes.T.to(x.device)
+        parts = [root.new_empty(0)]
+        for rows in Rows(x, x[:, :0]).split(chunk_rows(len(self.terms), x.device)):
+            features = design(rows)
+            variance, response = ((weights @ features).square_().sum(0) for weights in (root, probes))
+            parts.append(variance.where(response <= UNDETERMINED**2 * variance, torch.nan))
+        return torch.cat(parts)
+
+    @cached_property
+    def f_tests(self) -> dict[int, FTest]:
+        """What each degree adds to those below it, against the whole model's residual mean square."""
+        return {
+            degree: self._f_test(self._nested[degree - 1], self._nested[degree])
+            for degree in range(1, len(self._nested))
+        }
+
+    @property
+    def overall_f_test(self) -> FTest:
+        """The whole model against the mean or, with no intercept, against zero."""
+        return self._f_test(self._nested[0], self._nested[-1])
+
+    def _f_test(self, smaller: tuple[int, Tensor], larger: tuple[int, Tensor]) -> FTest:
+        from scipy.special import fdtrc
+
+        added = larger[0] - smaller[0]
+        length = ((larger[1] - smaller[1]).norm(dim=0) * self.evidence.scales.target_scale).numpy()
+        with np.errstate(divide="ignore", invalid="ignore"):
+            f = (length / self.residual_deviation) ** 2 / (added or np.nan)
+        return FTest(added, per_target(f), per_target(fdtrc(added, self.degrees_of_freedom, f)))
+
+    @cached_property
+    def _nested(self) -> list[tuple[int, Tensor]]:
+        """By degree: the rank of the terms up to it, and their fitted values in orthonormal coordinates."""
+        evidence = self.evidence
+        # The design in those coordinates, which is the pseudo-inverse of `root`.
+        orthonormal, upper = torch.linalg.qr(evidence.root * evidence.norms)
+        design = torch.linalg.solve_triangular(upper, (orthonormal * evidence.norms).T, upper=True)
+        fitted = design @ evidence.weights
+        at_origin = self._basis.features(design.new_zeros(1, self.terms.inputs))[:, 0]
+        nested = []
+        for count in np.bincount(self.terms.powers.sum(1)).cumsum()[:-1]:
+            columns = design[:, :count]
+            if not self.intercept:
+                pivot = int(at_origin[:count].abs().argmax())
+                columns = columns - columns[:, [pivot]] * (at_origin[:count] / at_origin[pivot])
+            span = Spectral(columns).left
+            nested.append((span.shape[1], span @ (span.T @ fitted)))
+        return [*nested, (self.rank, fitted)]
+
+    @cached_property
+    def _power_root(self) -> Array:
+        """(terms, rank): `root` for the coefficients of plain powers; NaN for an undetermined one."""
+        weights = torch.cat([self.evidence.root, self.evidence.probes], dim=1).numpy()
+        origin = np.zeros(self.terms.inputs)
+        with np.errstate(over="ignore", invalid="ignore"):
+            powers = to_powers(self._basis, weights, origin, origin + 1)[int(not self.intercept) :]
+        root, probes = np.hsplit(powers, [self.rank])
+        root[_lengths(probes) > UNDETERMINED * _lengths(root)] = np.nan
+        return root
+
+    @cached_property
+    def _basis(self) -> Basis:
+        return Basis(self.terms, self.evidence.scales)
+
+
+def per_target(values: Array | Tensor) -> float | list[float]:
+    """A number for one target, and a list for several."""
+    return float(values[0]) if len(values) == 1 else values.tolist()
+
+
+def _lengths(rows: Array) -> Array:
+    """The squares of a high power's entries would underflow."""
+    return np.hypot.reduce(rows, axis=1, initial=0)
