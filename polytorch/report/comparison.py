@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from polytorch.report.diagnostics import CLOCKS, MARKED_STEPS, Clock, series
-from polytorch.report.sheet import Panel, Row, compose, key_to, name_axis, scale_to_suit
+from polytorch.report.sheet import Row, compose, name_axis, scale_to_suit
 from polytorch.report.trial_lines import line_rows
 from polytorch.report.trial_marks import mark_rows
 from polytorch.report.trials import (
@@ -26,6 +26,7 @@ from polytorch.report.trials import (
 
 WIDTH = 13.0
 MOST_MARKS, MOST_CURVES, MOST_REASONS = 40, 12, 4
+LOWEST_GAP = 1e-8  # curves go on below this, but it would flatten those that do not
 
 Curves = dict[str, tuple[Entry, Style]]  # by name
 
@@ -75,15 +76,12 @@ def _curves_along(entries: list[Entry], across: str, others: list[str]) -> Curve
 
 def _learning_rows(curves: Curves) -> list[Row]:
     """The gap where it was measured, since losses soon differ by less than a line's width."""
-    names = list(curves)[:: -(-len(curves) // MOST_CURVES) or 1]
-    curves = {name: curves[name] for name in names}
-    if not curves:
+    if all(len(entry.history) <= 2 for entry, _ in curves.values()):  # small fits arrive in one step
         return []
+    curves = dict(list(curves.items())[:: -(-len(curves) // MOST_CURVES)])
     measured = all(entry.history[-1]["gap"] is not None for entry, _ in curves.values())
-    panels: list[Panel] = [
-        partial(_learning, curves, "gap" if measured else "loss", clock) for clock in CLOCKS
-    ]
-    return [Row([*panels, partial(key_to, {name: look for name, (_, look) in curves.items()})], 3.4)]
+    panels = [partial(_learning, curves, "gap" if measured else "loss", clock) for clock in CLOCKS]
+    return [Row(panels, 3.6, key={name: look for name, (_, look) in curves.items()})]
 
 
 def _learning(curves: Curves, key: str, clock: Clock, axes: Axes) -> None:
@@ -91,7 +89,9 @@ def _learning(curves: Curves, key: str, clock: Clock, axes: Axes) -> None:
     for (times, values), (_, look) in zip(drawn, curves.values(), strict=True):
         axes.plot(times, values, ms=3.5 * (len(times) <= MARKED_STEPS), lw=1.4, **look)
     times, values = np.hstack(drawn)
-    scale_to_suit(axes.yaxis, values, ratio=5)
+    floor = LOWEST_GAP if key == "gap" else 0.0
+    if scale_to_suit(axes.yaxis, values.clip(floor), ratio=5) and values.min() < floor:
+        axes.set_ylim(floor, 3 * values.max())
     ends = [entry.history[-1][clock] for entry, _ in curves.values()]
     if max(ends) <= 8 * min(ends) or not scale_to_suit(axes.xaxis, times, ratio=1):
         axes.set_xlim(left=0)

@@ -6,7 +6,7 @@ and its parser of mathematics is slow to start and unsafe from threads.
 
 import io
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,15 +19,17 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from PIL import Image
 
-from polytorch.report.lettering import write
+from polytorch.report.lettering import lettering, write
 
 BLUE, ORANGE, GREEN, RED, GREY, FAINT = "#0072b2", "#d55e00", "#009e73", "#c1121f", "#555555", "#e8e8e8"
 DPI = 100
 LEFT, RIGHT, ABOVE, BELOW = 0.95, 0.2, 0.3, 0.6  # inches around each panel
 HEADING, NOTE = 0.4, 0.2  # inches for a line of each
 LETTERS_PER_INCH = 13
+LONGEST_NAME = 44
 
 Panel = Callable[[Axes], None]
+Looks = Mapping[str, dict[str, Any]]  # from the name of a line to its properties
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Row:
     height: float = 3.2
     indent: float = 0.0  # inches kept free on the left, for long tick labels
     spacing: float = LEFT  # inches to the left of each panel but the first
+    key: Looks | None = None  # a legend on the right
 
 
 class Sheet(Figure):
@@ -61,8 +64,9 @@ def compose(title: str, rows: Sequence[Row], notes: Sequence[str] = (), width: f
     top = height - HEADING
     for row in rows:
         first, count = row.indent + LEFT, len(row.panels)
-        pitch = (width - first + row.spacing) / count
         top -= row.height
+        end = width - (_key(sheet, row.key, top + row.height - ABOVE) if row.key else 0)
+        pitch = (end - first + row.spacing) / count
         for place, panel in enumerate(row.panels):
             if panel is not None:
                 box = (
@@ -78,6 +82,31 @@ def compose(title: str, rows: Sequence[Row], notes: Sequence[str] = (), width: f
             sheet.text(0.15 / width, (top + 0.05) / height, "", size=8.5, color=GREY), note, int(width * 16)
         )
     return sheet
+
+
+def _key(sheet: Sheet, looks: Looks, top: float) -> float:
+    """Draws a legend at the right edge, and returns the inches that it takes."""
+    room = name_inches(looks) + 0.8
+    lines = [Line2D([], [], ms=5, **look) for look in looks.values()]
+    corner = (1 - room / sheet.get_figwidth(), top / sheet.get_figheight())
+    # The names go in afterwards, as Matplotlib skips one that starts with an underscore.
+    box = sheet.legend(
+        lines,
+        [""] * len(lines),
+        loc="upper left",
+        bbox_to_anchor=corner,
+        fontsize=9.5,
+        frameon=False,
+        handlelength=3,
+        borderaxespad=0,
+    )
+    for text, name in zip(box.get_texts(), looks, strict=True):
+        write(text, name, LONGEST_NAME)
+    return room
+
+
+def name_inches(names: Iterable[str]) -> float:
+    return max((len(lettering(name, LONGEST_NAME)[0]) for name in names), default=0) / LETTERS_PER_INCH
 
 
 def _styled(axes: Axes) -> Axes:
@@ -121,24 +150,6 @@ def entitle(axes: Axes, title: str) -> None:
 def legend(axes: Axes) -> None:
     """In one line above the panel, where it hides nothing."""
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, fontsize=9, frameon=False, borderaxespad=0)
-
-
-def key_to(looks: Mapping[str, dict[str, Any]], axes: Axes) -> None:
-    """A panel that is all legend, for lines with these names and properties."""
-    axes.set_axis_off()
-    lines = [Line2D([], [], ms=5, **look) for look in looks.values()]
-    # The names go in afterwards, as Matplotlib skips one that starts with an underscore.
-    box = axes.legend(
-        lines,
-        [""] * len(lines),
-        loc="center left",
-        bbox_to_anchor=(-0.2, 0.5),
-        fontsize=9.5,
-        frameon=False,
-        handlelength=3,
-    )
-    for text, name in zip(box.get_texts(), looks, strict=True):
-        write(text, name, int((inches(axes.xaxis) + 0.2) * LETTERS_PER_INCH))
 
 
 def logarithmic(axis: Axis, low: float, high: float) -> None:

@@ -29,10 +29,12 @@ if TYPE_CHECKING:
 
 LAYOUT = {
     "fit": {
-        "loss, with the closed form's": ["Multiline", ["^loss/"]],
-        "gap to the optimum (log10)": ["Multiline", ["^gap/log10"]],
+        "loss: training, validation and closed form": ["Multiline", ["^fit/loss"]],
+        "log10 of the gap: measured and estimated": ["Multiline", ["^fit/log10_gap"]],
     }
 }
+# This sorts after `fit/` among the charts, and before it in the HParams table, which opens with five metrics.
+FINAL = "fit-end/"
 BINS = 30
 
 
@@ -59,13 +61,13 @@ class TensorBoardLogger(Logger):
             rows, seconds = rows - self._latest["rows_seen"], seconds - self._latest["seconds"]
         values = _scalars(
             {
-                "loss/training": step["loss"],
-                "loss/validation": step["validation_loss"],
-                "loss/closed_form": self._reference,
-                "gap/measured": step["gap"],
-                "gap/estimated": step["gap_estimate"],
-                "gap/log10_measured": _log10(step["gap"]),
-                "gap/log10_estimated": _log10(step["gap_estimate"]),
+                "fit/loss": step["loss"],
+                "fit/loss_validation": step["validation_loss"],
+                "fit/loss_closed_form": self._reference,
+                "fit/log10_gap": _log10(step["gap"]),
+                "fit/log10_gap_estimate": _log10(step["gap_estimate"]),
+                "steps/gap": step["gap"],
+                "steps/gap_estimate": step["gap_estimate"],
                 "steps/step_size": step["step_size"],
                 "steps/batch_rows": step["batch_rows"],
                 # The first step's rows include the scaling's, which its clock does not.
@@ -82,12 +84,16 @@ class TensorBoardLogger(Logger):
     def finish(self, result: "Result", sample: Rows) -> None:
         from polytorch.report.pictures import pictures
 
-        self._write_hyperparameters(result.settings.model_dump(), result.status)
-        self._write(Summary(value=_scalars(_final_figures(result))))
+        self.conclude(result.settings.model_dump(), result.status, _final_figures(result))
         for name, png in pictures(result, sample).items():
             width, height = struct.unpack(">II", png[16:24])
             image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=png)
             self._write(Summary(value=[Summary.Value(tag=f"pictures/{name}", image=image)]))
+
+    def conclude(self, settings: Mapping[str, Any], status: str, figures: Mapping[str, float | None]) -> None:
+        """Write this entry's row of the HParams table. Work that has no `Result` calls this for `finish`."""
+        self._write_hyperparameters(settings, status)
+        self._write(Summary(value=_scalars({FINAL + name: value for name, value in figures.items()})))
 
     def close(self) -> None:
         if self._writer is None or self._writer.closed:
@@ -161,7 +167,7 @@ def _final_figures(result: "Result") -> dict[str, float | None]:
                 f"{prefix}rmse": math.sqrt(np.mean(np.square(rmse))),
                 f"{prefix}r2": float(np.mean(r2)),
             }
-    return {f"result/{name}": value for name, value in figures.items()}
+    return figures
 
 
 def _scalars(values: Mapping[str, float | None]) -> list[Summary.Value]:

@@ -12,11 +12,9 @@ from polytorch.report.sheet import (
     GREY,
     ORANGE,
     RED,
-    Panel,
     Row,
     entitle,
     inches,
-    key_to,
     legend,
     name_axis,
     number,
@@ -37,11 +35,13 @@ def line_rows(entries: list[Entry], across: str, others: list[str]) -> list[Row]
     looks = styles(entries, others) if others else {"default": {"color": GREY, "marker": "o"}}
     entries = sorted(entries, key=lambda entry: entry.values[across])
     lines = [([each for each in entries if each.name(others) == name], look) for name, look in looks.items()]
-    top: list[Panel] = [partial(_all_errors, entries, across, errors)]
-    if others:
-        top = [*(partial(_figure, lines, across, figure) for figure in errors), partial(key_to, looks)]
-    bottom = [partial(_figure, lines, across, figure) for figure in costs]
-    return [Row(top, 3.4 if others else 4.0), Row(bottom, 2.8, spacing=0.55)]
+    bottom = Row([partial(_figure, lines, across, figure) for figure in costs], 2.8, spacing=0.55)
+    if not others:
+        return [Row([partial(_all_errors, entries, across, errors)], 4.0), bottom]
+    return [
+        Row([partial(_figure, lines, across, figure) for figure in errors], 3.2, spacing=0.55, key=looks),
+        bottom,
+    ]
 
 
 def _figure(lines: list[tuple[list[Entry], Style]], across: str, figure: str, axes: Axes) -> None:
@@ -93,8 +93,9 @@ def _line(axes: Axes, entries: list[Entry], across: str, figure: str, look: Styl
             failed,
             np.ones(len(failed)),
             "X",
-            color=RED,
-            ms=7,
+            color=look["color"],
+            mec=RED,
+            ms=9,
             transform=axes.get_xaxis_transform(),
             clip_on=False,
         )

@@ -6,10 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from polytorch.report.lettering import write
-from polytorch.report.sheet import ABOVE, LEFT, LETTERS_PER_INCH, RED, Row, entitle, number
+from polytorch.report.sheet import ABOVE, LEFT, LONGEST_NAME, RED, Row, entitle, name_inches, number
 from polytorch.report.trials import COSTS, ERRORS, Entry, known_figures, styles
 
-LONGEST_NAME = 44
 LOGARITHMIC_RATIO = 30
 
 
@@ -21,7 +20,7 @@ def mark_rows(entries: list[Entry], keys: list[str]) -> list[Row]:
     panels = [
         partial(_bars, entries, colours, figure, names if figure == figures[0] else []) for figure in figures
     ]
-    indent = min(max(map(len, names), default=0), LONGEST_NAME) / LETTERS_PER_INCH + 0.35 - LEFT
+    indent = name_inches(names) + 0.35 - LEFT
     return [Row(panels, ABOVE + 0.65 + 0.3 * len(entries), indent, spacing=0)]
 
 

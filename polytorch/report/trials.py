@@ -64,7 +64,7 @@ def known_figures(entries: list[Entry], figures: dict[str, str]) -> list[str]:
 
 
 def numeric_key(entries: list[Entry], keys: Sequence[str]) -> str | None:
-    """The swept key to draw lines over: of those with three or more values, all numbers, the one with most."""
+    """The key to draw lines over: of those with three or more values, all numbers, the one with most."""
     counts = {
         key: len({entry.values[key] for entry in entries})
         for key in keys
