@@ -14,6 +14,8 @@ from polytorch.errors import (
 )
 
 if TYPE_CHECKING:
+    from polytorch.experiment.comparing import compare
+    from polytorch.experiment.comparison import Comparison
     from polytorch.experiment.running import run
     from polytorch.fitting import closed_form, fit
     from polytorch.model.polynomial import Polynomial
@@ -22,15 +24,18 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that `polytorch --help` does not wait for torch.
 _MODULES = {
+    "Comparison": "experiment.comparison",
     "Polynomial": "model.polynomial",
     "Result": "result",
     "closed_form": "fitting",
+    "compare": "experiment.comparing",
     "fit": "fitting",
     "load": "storage",
     "run": "experiment.running",
 }
 
 __all__ = [
+    "Comparison",
     "ConvergenceWarning",
     "DivergedError",
     "ExtrapolationWarning",
@@ -41,6 +46,7 @@ __all__ = [
     "RankWarning",
     "Result",
     "closed_form",
+    "compare",
     "fit",
     "load",
     "run",

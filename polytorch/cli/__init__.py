@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # not every console has R²
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+            warnings.showwarning = _show_warning
             with program.make_context("polytorch", list(arguments) or ["--help"]) as context:
                 program.invoke(context)
         sys.stdout.flush()
@@ -40,9 +40,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _tell("error", f"{error.filename}: {error.strerror}" if error.filename else error)
     except MemoryError:
         return _tell("error", "out of memory; lower the degree or the number of inputs")
-    except KeyboardInterrupt:
-        return _tell("error", "interrupted", 130)
+    except KeyboardInterrupt as interruption:
+        return _tell("error", "; ".join(["interrupted", *interruption.args]), 130)
     return 0
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    _tell("warning", message)
 
 
 def _tell(kind: str, message: object, status: int = 1) -> int:

@@ -11,7 +11,7 @@ from typer import Argument, Option, Typer
 import polytorch
 from polytorch.cli.flags import given, with_flags
 from polytorch.data.settings import DataSettings, ReadSettings
-from polytorch.errors import InputError
+from polytorch.errors import InputError, PolytorchError
 
 app = Typer(
     help="Exact polynomial regression by gradient descent.",
@@ -105,6 +105,18 @@ def predict(
         write_intervals(result, source, 0.95 if level is None else level, (kind or Kind.prediction).value)
     else:
         write_predictions(result, source)
+
+
+@app.command()
+def compare(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Run every combination in a config's `sweep` section."""
+    try:
+        comparison = polytorch.compare(config, *(overrides or ()))
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("the same command continues from here") from None
+    print(json.dumps(comparison.to_dict(), allow_nan=False) if as_json else comparison)
+    if all(trial["reason"] for trial in comparison.trials):
+        raise PolytorchError(f"no trial gave a fit: {comparison.trials[0]['reason']}")
 
 
 @app.command()

@@ -6,9 +6,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
+from pydantic_core import to_jsonable_python
 
 from polytorch.data.settings import DataSettings, Text
+from polytorch.errors import InputError
 from polytorch.experiment.documents import assigned, parse_override, read_document, write_document
 from polytorch.settings import FitSettings, ModelSettings, RunSettings, TrainSettings
 
@@ -72,10 +75,13 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
 def read_values(source: ConfigSource) -> dict[str, Any]:
     """A config's values, not yet checked. A file lends its name, and its folder to `data.path`."""
     if isinstance(source, Mapping):
-        return dict(source)
+        try:  # paths, tuples, ranges and NumPy's numbers become what a file would hold
+            return to_jsonable_python(dict(source), fallback=lambda value: np.asarray(value).tolist())
+        except ValueError:
+            raise InputError("a config holds only numbers, text, lists and mappings") from None
     file = Path(source).expanduser()
     values = {"name": file.stem} | read_document(file)
-    if isinstance(data := values.get("data"), dict) and "path" in data:
+    if isinstance(data := values.get("data"), dict) and isinstance(data.get("path"), str):
         values = assigned(values, "data.path", find_data(data["path"], file.parent))
     return values
 
@@ -87,10 +93,8 @@ def changed(values: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
     return assigned(values, key, value)
 
 
-def find_data(path: Any, folder: Path) -> Any:
+def find_data(path: str, folder: Path) -> str:
     """A relative path means the file beside the config or, if there is none, in the current folder."""
-    if not isinstance(path, str):
-        return path
     beside = str(folder / Path(path).expanduser())
     return path if data_files(path) and not data_files(beside) else beside
 

@@ -66,6 +66,19 @@ def assigned(values: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
     return {**values, first: value}
 
 
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested keys as dotted ones."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        more = (
+            flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        )
+        if repeated := more.keys() & flat.keys():
+            raise InputError(f"{min(repeated)!r} is given twice; give each key once")
+        flat |= more
+    return flat
+
+
 def _parse(content: bytes | str, label: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor

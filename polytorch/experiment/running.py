@@ -4,9 +4,10 @@ import shutil
 from pathlib import Path
 
 from polytorch.data.opening import open_source
+from polytorch.data.settings import DataSettings
 from polytorch.data.source import CPU, Source
 from polytorch.errors import InputError, warn
-from polytorch.experiment.config import Config, ConfigSource, load_config
+from polytorch.experiment.config import ConfigSource, load_config
 from polytorch.experiment.folders import METRICS_FILE, claim_folder, home_of, write_json
 from polytorch.fitting import fit_source
 from polytorch.job import choose_device
@@ -27,7 +28,7 @@ def run(config: ConfigSource, *overrides: str) -> Result:
         overrides: changes to it, such as "model.degree=5".
     """
     settings = load_config(config, overrides)
-    source = open_data(settings)
+    source = open_data(settings.data, settings.device)
     folder = claim_folder(home_of(settings.output, settings.name))
     settings.save(folder)
     recorder = Recorder(folder, ProgressBar(), TensorBoardLogger(folder), PictureSaver(folder))
@@ -39,10 +40,9 @@ def run(config: ConfigSource, *overrides: str) -> Result:
         raise
 
 
-def open_data(config: Config) -> Source:
-    synthetic = config.data.synthetic
-    least_work = synthetic.rows * (synthetic.width + 1) if synthetic else 0
-    return open_source(config.data, choose_device(config.device, CPU, least_work))
+def open_data(data: DataSettings, device: str) -> Source:
+    least_work = data.synthetic.rows * (data.synthetic.width + 1) if data.synthetic else 0
+    return open_source(data, choose_device(device, CPU, least_work))
 
 
 class Recorder(Loggers):
