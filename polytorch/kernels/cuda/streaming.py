@@ -30,7 +30,7 @@ def _load_numbers(
 def _load_inputs(x: tl.tensor, x_column: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
     loaded: tl.tuple = ()
     for at in tl.static_range(len(COLUMNS)):
-        loaded += (tl.load(x + COLUMNS[at] * x_column),)
+        loaded += (tl.load(x + COLUMNS[at] * x_column.to(tl.int64)),)
     return loaded
 
 
