@@ -1,10 +1,11 @@
 """A fit's preparation: its device, its rows, its scaled model and the problem that they make."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from polytorch.analysis.degree import DegreeSearch, highest_degree, search_degrees
 from polytorch.data.dataset import Dataset, Progress
 from polytorch.data.selection import SAMPLE_ROWS, Selection, select_rows
 from polytorch.data.source import Source
@@ -50,7 +51,8 @@ class Job:
     kernels: type[Kernels]
     selection: Selection
     coverage: Coverage
-    seconds: float  # spent so far
+    search: DegreeSearch | None = None  # after `degree: auto`, which the settings then no longer say
+    seconds: float = 0.0  # spent so far
 
     @classmethod
     def prepare(
@@ -61,8 +63,14 @@ class Job:
         workers: Workers | None = None,
     ) -> "Job":
         started = time.perf_counter()
-        limits = asked_limits(settings, len(source.schema.inputs))
+        inputs, search = len(source.schema.inputs), settings.degree == "auto"
+        if search:
+            rows = int(source.span * (1 - settings.validation))
+            settings = settings.model_copy(update={"degree": highest_degree(settings, rows, inputs)})
+        limits = asked_limits(settings, inputs)
         refuse_too_large(limits, max(limits), settings.interactions)
+        if not settings.intercept and not max(limits):
+            raise InputError("degree 0 with no intercept leaves no term to fit")
         terms = count_terms(limits, max(limits), settings.interactions)
         device = choose_device(settings.device, source.device, source.span * terms)
         kernels = choose_kernels(device, source.span, terms)
@@ -72,15 +80,21 @@ class Job:
         selection = select_rows(
             data, kernels, sample_size, settings.seed, settings.validation, settings.missing
         )
-        coverage = cover(selection.training, max(limits), settings.seed)
-        return cls(source, settings, kernels, selection, coverage, time.perf_counter() - started)
+        job = cls(source, settings, kernels, selection, cover(selection.training, max(limits), settings.seed))
+        return replace(job._searched() if search else job, seconds=time.perf_counter() - started)
+
+    def _searched(self) -> "Job":
+        """This job at the best degree up to its own."""
+        model = self.new_model(scaling="orthonormal")
+        problem = self.problem(model, degree="auto")
+        search = search_degrees(problem, self.kernels(problem.basis), self.settings.seed)
+        return replace(
+            self, settings=self.settings.model_copy(update={"degree": search.degree}), search=search
+        )
 
     def new_model(self, **changes: object) -> Polynomial:
         """The model of the settings, with these changes to them, before its scaling is fitted."""
-        schema, settings = (
-            self.source.schema,
-            self.settings.model_copy(update=changes) if changes else self.settings,
-        )
+        schema, settings = self.source.schema, self._changed(changes)
         assert settings.degree != "auto"
         return Polynomial(
             len(schema.inputs),
@@ -91,11 +105,12 @@ class Job:
             settings.intercept,
         )
 
-    def problem(self, model: Polynomial) -> Problem:
+    def problem(self, model: Polynomial, **changes: object) -> Problem:
         """The objective for this model, whose scaling is fitted here unless it has been already."""
         data, survey = self.selection.training.data, self.selection.training.survey
         if not model.scaled:
             model.scale_to(survey, self.coverage, self.source.schema.flat, self.settings.seed)
-        return Problem(
-            data, survey, self.coverage, model.basis(data.device), model.settings.intercept, self.settings.l2
-        )
+        return Problem(data, survey, self.coverage, model.basis(data.device), self._changed(changes))
+
+    def _changed(self, changes: dict[str, object]) -> FitSettings:
+        return self.settings.model_copy(update=changes) if changes else self.settings

@@ -93,7 +93,7 @@ class TrainSettings(Settings):
     tolerance: float | None = Field(None, gt=0)
     """The gap to stop at: 1e-6 for `conjugate`, 0.1 for `sgd` and `adam`."""
     epochs: int | None = Field(None, ge=1)
-    """The most training passes over all rows: 200 for `conjugate`, 10 for `sgd` and `adam`."""
+    """The most training passes: 200 for `conjugate` (2,000 with `huber`), 10 for `sgd` and `adam`."""
     batch_size: int | None = Field(None, ge=1)
     """Rows per mini-batch, by default enough for about 2,000 steps. `conjugate` sizes its own."""
     learning_rate: float | None = Field(None, gt=0)
@@ -115,7 +115,9 @@ class TrainSettings(Settings):
 
     @property
     def max_epochs(self) -> int:
-        return self.epochs or (200 if self.optimizer == "conjugate" else 10)
+        if self.optimizer != "conjugate":
+            return self.epochs or 10
+        return self.epochs or (2_000 if self.loss == "huber" else 200)
 
 
 class RunSettings(Settings):

@@ -17,6 +17,7 @@ from polytorch.solvers.monitor import Monitor
 from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.preconditioner import MANY_TERMS, Preconditioning
 from polytorch.solvers.problem import Solution, Status
+from polytorch.solvers.robust import huber_points
 
 MAX_REDRAWS = 2
 STALL_STEPS = 5  # without a better gradient, after which rounding is all that is left
@@ -36,33 +37,34 @@ class Conjugate:
         self._settings, self._monitor, self._random = settings, monitor, random
         self._tolerance, self._steered = settings.target_gap, settings.precondition == "auto"
         self._builder = Preconditioning(objective, random)
-        self._preconditioner = self._builder.first()
-        self._redraws = MAX_REDRAWS if self._steered and not self._preconditioner.exact else 0
+        self.preconditioner = self._builder.first()
+        self._redraws = MAX_REDRAWS if self._steered and not self.preconditioner.exact else 0
         self._dtype = objective.final_dtype
         self._epochs = 0
 
     def descend(self, weights: Tensor) -> Solution:
-        if self._steered and not self._preconditioner.exact:
+        if self._steered and (self._problem.robust or not self.preconditioner.exact):
             weights = self._warm_up(weights)
         while True:
-            gauge = Gauge(self._objective, self._preconditioner, self._tolerance)
+            gauge = Gauge(self._objective, self.preconditioner, self._tolerance)
             (point, reading), stop = self._on_all_rows(weights, gauge)
             if stop is not None:
                 break
-            self._preconditioner = self._builder.redrawn(self._preconditioner)
+            self.preconditioner = self._builder.redrawn(self.preconditioner)
             self._redraws -= 1
-            far = reading.distance > math.sqrt(self._problem.size / self._preconditioner.rows)
+            far = reading.distance > math.sqrt(self._problem.size / self.preconditioner.rows)
             weights = self._warm_up(torch.zeros_like(weights)) if far else point.weights
         weights = point.weights
-        if self._steered and self._preconditioner.exact and stop == "converged":
+        if self._steered and self.preconditioner.exact and stop == "converged":
             weights = weights - point.newton  # refines the last digits at no cost
         return gauge.conclude(weights, point.slope.loss, reading, stop, "conjugate")
 
     def _on_all_rows(self, weights: Tensor, gauge: Gauge) -> tuple[_Visit, Status | None]:
         """The best point reached and why descent stopped, or None if it needs a better preconditioner."""
-        factor = self._preconditioner.factor if self._steered else self._builder.identity
+        factor = self.preconditioner.factor if self._steered else self._builder.identity
         visits: list[_Visit] = []
-        for point in conjugate_points(self._slope_on_all, weights, factor):
+        points = partial(huber_points, self._objective) if self._problem.robust else conjugate_points
+        for point in points(self._slope_on_all, weights, factor.solve):
             reading = gauge.read(
                 point.weights, point.slope, self._dtype, point.newton if self._steered else None
             )
@@ -98,7 +100,7 @@ class Conjugate:
 
     def _warm_up(self, weights: Tensor) -> Tensor:
         """Steps on samples, each until it is closer to its own optimum than that is to the true one."""
-        problem, preconditioner = self._problem, self._preconditioner
+        problem, preconditioner = self._problem, self.preconditioner
         gauge = Gauge(self._objective, preconditioner, self._tolerance)
         largest = preconditioner.sample or problem.coverage.whole()
         small = len(largest) // 16
@@ -107,7 +109,9 @@ class Conjugate:
         ):
             slope_at = partial(self._objective.on_sample, sample.weighted, dtype=self._objective.final_dtype)
             noise = math.sqrt(problem.size / len(sample))
-            for point in islice(conjugate_points(slope_at, weights, preconditioner.factor), WARM_UP_STEPS):
+            for point in islice(
+                conjugate_points(slope_at, weights, preconditioner.factor.solve), WARM_UP_STEPS
+            ):
                 reading = gauge.read(point.weights, point.slope, self._objective.final_dtype, point.newton)
                 self._record(point, len(sample))
                 if reading.distance < noise:
@@ -131,7 +135,7 @@ class Conjugate:
         if steps < 4 or reading.distance < reading.rounding:
             return False
         allowed = 45 if self._problem.size > MANY_TERMS else 17
-        bound = reading.distance * math.sqrt(self._preconditioner.slack)
+        bound = reading.distance * math.sqrt(self.preconditioner.slack)
         return rate >= 1 or bound * rate ** max(allowed - steps, 3) > self._tolerance
 
     def _record(self, point: Point, batch_rows: int, gap_estimate: float | None = None) -> None:

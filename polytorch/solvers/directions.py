@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from polytorch.solvers.factor import Factor
 from polytorch.solvers.objective import Slope
 
 
@@ -19,7 +18,9 @@ class Point(NamedTuple):
     step_size: Tensor  # (targets,)
 
 
-def conjugate_points(slope_at: Callable[[Tensor], Slope], weights: Tensor, factor: Factor) -> Iterator[Point]:
+def conjugate_points(
+    slope_at: Callable[[Tensor], Slope], weights: Tensor, precondition: Callable[[Tensor], Tensor]
+) -> Iterator[Point]:
     """Descend from `weights` for as long as the caller asks for points.
 
     Each step measures the gradient at a trial point along the direction. The loss is quadratic, so the
@@ -28,7 +29,7 @@ def conjugate_points(slope_at: Callable[[Tensor], Slope], weights: Tensor, facto
 
     def measure(at: Tensor, step_size: Tensor) -> Point:
         slope = slope_at(at)
-        return Point(at, slope, factor.solve(slope.gradient), step_size)
+        return Point(at, slope, precondition(slope.gradient), step_size)
 
     step_size = weights.new_ones(weights.shape[1])
     point = measure(weights, 0 * step_size)

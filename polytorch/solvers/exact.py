@@ -1,13 +1,17 @@
 """The closed form, in float64 and in chunks. It judges descent, so it uses none of descent's kernels."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from polytorch.errors import InputError
-from polytorch.solvers.accuracy import Rounding, beyond_precision, gap_unit, rounding_gap
+from polytorch.kernels.reference import Kernels
+from polytorch.solvers.accuracy import LEAST_GAP, Rounding, beyond_precision, gap_unit, rounding_gap
 from polytorch.solvers.factor import (
     Factor,
     Spectral,
@@ -18,14 +22,18 @@ from polytorch.solvers.factor import (
     require_finite,
     triangle,
 )
+from polytorch.solvers.huber import estimate_threshold
+from polytorch.solvers.objective import Objective
 from polytorch.solvers.problem import Problem, Solution
 
 Method = Literal["auto", "qr", "normal"]
+Reweighting = tuple[int, Tensor, Tensor]  # a target, its present weights and its Huber threshold
 
 EPSILON = torch.finfo(torch.float64).eps
 TOLERANCE = 1e-6
 ACCURATE = 2e-10  # a gap that needs no refinement
 SMALL_WORK = 1e7  # rows · terms², below which refinement is too cheap to skip
+REWEIGHTINGS = 500
 NORMAL_CUTOFF = 1e-6  # singular values that the normal equations cannot tell from zero
 
 
@@ -33,19 +41,52 @@ def solve_exactly(problem: Problem, method: Method = "auto") -> Solution:
     """`auto` takes the normal equations where they are accurate, and otherwise QR, which is slower."""
     if method not in ("auto", "qr", "normal"):
         raise InputError(f"method should be 'auto', 'qr' or 'normal', not {method!r}")
+    rows = problem.survey.rows
+    refuse_unfactorable(problem.size if method == "normal" else rows, problem.size, "the closed form")
+    solution = _least_squares(problem, method, None)
+    return _reweighted(problem, method, solution) if problem.robust else solution
+
+
+def _reweighted(problem: Problem, method: Method, solution: Solution) -> Solution:
+    """Huber's loss by reweighted least squares, one target at a time."""
+    predict = Objective(problem, Kernels(problem.basis)).predict
+    weights, change = solution.weights, math.inf
+    assert solution.factor is not None
+    for _ in range(REWEIGHTINGS):
+        threshold = estimate_threshold(problem, partial(predict, weights=weights))
+        fits = [
+            _least_squares(problem, method, (target, weights[:, target], threshold[target]))
+            for target in range(problem.targets)
+        ]
+        before, weights = weights, torch.stack([fit.weights[:, at] for at, fit in enumerate(fits)], dim=1)
+        squares = torch.stack([fit.squares[at] for at, fit in enumerate(fits)])
+        moved = torch.linalg.vector_norm(solution.factor.norms * (weights - before), dim=0)
+        change = float((moved / gap_unit(problem, squares.sqrt())).max())
+        if change < max(ACCURATE, *(fit.gap_estimate - LEAST_GAP for fit in fits)):
+            break
+    gap = 100 * change + max(fit.gap_estimate for fit in fits)
+    return replace(
+        solution,
+        weights=weights,
+        squares=_gradient(problem, weights, None)[1],
+        gap_estimate=gap,
+        status=solution.status if gap <= TOLERANCE else "out of epochs",
+    )
+
+
+def _least_squares(problem: Problem, method: Method, huber: Reweighting | None) -> Solution:
     rows, size = problem.survey.rows, problem.size
-    refuse_unfactorable(size if method == "normal" else rows, size, "the closed form")
     solved = None
     if method == "normal" or (method == "auto" and rows >= size):
-        solved = _by_normal_equations(problem, any_rank=method == "normal")
+        solved = _by_normal_equations(problem, huber, any_rank=method == "normal")
     used: Method = "qr" if solved is None else "normal"
-    factor, weights, squares = solved or _by_qr(problem)
+    factor, weights, squares = solved or _by_qr(problem, huber)
 
     rounding = Rounding(problem, factor)
     growth = float(rounding(weights, gap_unit(problem, squares.sqrt())).max())
     error = growth * EPSILON * (factor.condition if used == "normal" else 1)
     if error > ACCURATE or rows * size**2 < SMALL_WORK or problem.penalty is not None:
-        gradient, squares = _gradient(problem, weights)
+        gradient, squares = _gradient(problem, weights, huber)
         if factor.condition**2 * EPSILON < 1e-2:  # beyond this a step of refinement would do harm
             step = factor.solve(gradient)
             weights, error = weights - step, error * factor.condition**2 * EPSILON
@@ -66,11 +107,15 @@ def expected_seconds(rows: int, terms: int, device: torch.device) -> float:
     return (rows * (terms**2 / 2 + 100 * terms) + min(rows, terms) * terms**2) / speed
 
 
-def _augmented(problem: Problem, penalised: bool = True) -> Iterator[Tensor]:
+def _augmented(problem: Problem, huber: Reweighting | None, penalised: bool = True) -> Iterator[Tensor]:
     """Chunks of the transpose of [design, targets], each row times the root of its weight."""
     basis = problem.basis
     for rows in problem.data.batches("closed form", chunk_rows(len(basis.terms), problem.device)):
         chunk = torch.cat([problem.contract(basis.features(rows.x)), basis.scaled_targets(rows.y).T])
+        if huber is not None:
+            target, weights, threshold = huber
+            residual = weights @ chunk[: problem.size] - chunk[problem.size + target]
+            chunk *= (threshold / residual.abs()).clamp(max=1).sqrt()
         yield chunk if rows.weight is None else chunk.mul_(rows.weight.sqrt())
     if penalised and problem.penalty is not None and problem.data.workers.rank == 0:
         yield torch.cat(
@@ -78,10 +123,12 @@ def _augmented(problem: Problem, penalised: bool = True) -> Iterator[Tensor]:
         )
 
 
-def _by_normal_equations(problem: Problem, any_rank: bool) -> tuple[Factor, Tensor, Tensor] | None:
+def _by_normal_equations(
+    problem: Problem, huber: Reweighting | None, any_rank: bool
+) -> tuple[Factor, Tensor, Tensor] | None:
     size = problem.size
     total = problem.total_squares.new_zeros(size + problem.targets, size + problem.targets)
-    products = problem.data.workers.sum(gram(_augmented(problem), total))
+    products = problem.data.workers.sum(gram(_augmented(problem, huber), total))
     moments = products[:size, size:]
     factor: Factor | None = cholesky(products[:size, :size].clone(), 1e-6)
     if factor is None:
@@ -94,9 +141,9 @@ def _by_normal_equations(problem: Problem, any_rank: bool) -> tuple[Factor, Tens
     return factor, weights, (products.diagonal()[size:] - (weights * moments).sum(0)).clamp(min=0)
 
 
-def _by_qr(problem: Problem) -> tuple[Factor, Tensor, Tensor]:
+def _by_qr(problem: Problem, huber: Reweighting | None) -> tuple[Factor, Tensor, Tensor]:
     size, width = problem.size, problem.size + problem.targets
-    parts = problem.data.workers.gather(triangle(_augmented(problem), width, problem.device))
+    parts = problem.data.workers.gather(triangle(_augmented(problem, huber), width, problem.device))
     reduced = parts[0] if len(parts) == 1 else triangle((part.T for part in parts), width, problem.device)
     design, targets = reduced[:, :size], reduced[:, size:]
     factor = Spectral(design)
@@ -104,10 +151,10 @@ def _by_qr(problem: Problem) -> tuple[Factor, Tensor, Tensor]:
     return factor, weights, (design @ weights - targets).square().sum(0)
 
 
-def _gradient(problem: Problem, weights: Tensor) -> tuple[Tensor, Tensor]:
+def _gradient(problem: Problem, weights: Tensor, huber: Reweighting | None) -> tuple[Tensor, Tensor]:
     """Half the gradient and the sum of squares, from the residuals themselves."""
     sums = weights.new_zeros(problem.size + 1, problem.targets)
-    for chunk in _augmented(problem, penalised=False):
+    for chunk in _augmented(problem, huber, penalised=False):
         design = chunk[: problem.size]
         residual = design.T @ weights - chunk[problem.size :].T
         sums[:-1] += design @ residual

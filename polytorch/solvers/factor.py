@@ -115,6 +115,10 @@ class Spectral(Factor):
     def to_whitened(self, gradient: Tensor) -> Tensor:
         return self._right @ (gradient / self.norms) / self._singular
 
+    def equilibrated(self) -> Tensor:
+        """(rank, terms): a small matrix whose columns have the same angles as A's, and unit length."""
+        return self._singular * self._right
+
     def sketch(self, normals: Tensor) -> Tensor:
         # Dropped directions count as being at the cut-off, so a row that responds to one stands out.
         kept = self._right @ normals

@@ -10,6 +10,9 @@ from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.preconditioner import Preconditioner
 from polytorch.solvers.problem import Solution, Status
 
+# Rows beyond Huber's threshold add no curvature, so the same gradient may mean a larger error.
+HUBER_MARGIN = 8
+
 
 class Reading(NamedTuple):
     """Figures for the worst target."""
@@ -37,7 +40,7 @@ class Gauge:
         if newton is None:
             newton = self._preconditioner.factor.solve(slope.gradient)
         residual, error = slope.loss.sqrt(), (slope.gradient * newton).sum(0).abs().sqrt()
-        most = error * self._preconditioner.slack**0.5
+        most = error * self._preconditioner.slack**0.5 * (HUBER_MARGIN if self._problem.robust else 1)
         unit = gap_unit(self._problem, residual)
         figures = [
             error / unit,
@@ -60,7 +63,7 @@ class Gauge:
             status, gap = "precision-limited", float("inf")
         return Solution(
             weights,
-            loss,
+            self._objective.squares(weights) if self._problem.robust else loss,
             status,
             gap,
             factor.rank,

@@ -54,6 +54,7 @@ class MiniBatch:
         problem, settings = self._problem, self._settings
         gauge = Gauge(self._objective, self._preconditioner, settings.target_gap)
         self._start = weights
+        self._objective.update_threshold(weights)
         self._update = UPDATES[settings.optimizer](
             self._factor.to_whitened(weights).zero_(), settings.momentum
         )
@@ -70,6 +71,7 @@ class MiniBatch:
                 self._train_on(batch)
 
             weights = self._weights()
+            self._objective.update_threshold(weights)
             slope = self._objective.on_all(weights, self._dtype)
             self._require_sane(slope.loss)
             reading = gauge.read(weights, slope, self._dtype)

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from polytorch.kernels.basis import Basis
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.factor import chunk_rows
+from polytorch.solvers.huber import estimate_threshold
 from polytorch.solvers.problem import Problem
 
 
@@ -23,22 +25,54 @@ class Objective:
         self.final_dtype = torch.float32 if precision == "float32" else torch.float64
         # For steps far from the optimum. Plain torch gains too little from float32 to bother.
         compiled = type(kernels) is not Kernels
-        self.rough_dtype = torch.float32 if precision == "auto" and compiled else self.final_dtype
-        self.huber: Tensor | None = None
+        self.rough_dtype = (
+            torch.float32 if precision == "auto" and compiled and not problem.robust else self.final_dtype
+        )
+        self.huber: Tensor | None = None  # the threshold, once there is one
+        self._untargeted: dict[int, Kernels] = {}
 
     def on_all(self, weights: Tensor, dtype: torch.dtype = torch.float64) -> Slope:
         """One pass."""
-        data, expanded = self.problem.data, self.problem.expand(weights)
-        sums = expanded.new_zeros(len(expanded) + 1, expanded.shape[1])
+        return self.slope(self.sums(self.problem.expand(weights), dtype), weights)
+
+    def update_threshold(self, weights: Tensor) -> None:
+        """For Huber's loss, take the threshold from the residuals at these weights, in one pass."""
+        if self.problem.robust:
+            self.huber = estimate_threshold(self.problem, lambda x: self.predict(x, weights))
+
+    def value(self, slope: Slope, weights: Tensor) -> float:
+        """What descent lowers: the summed loss of all targets, and the penalty."""
+        penalty = self.problem.penalty
+        return float(slope.loss.sum() + (0 if penalty is None else (penalty.T @ weights).square().sum()))
+
+    def sums(self, weights: Tensor, dtype: torch.dtype) -> Tensor:
+        """The kernels' sums over all rows, for the model's weights."""
+        data = self.problem.data
+        sums = weights.new_zeros(len(weights) + 1, weights.shape[1])
         for rows in data.batches("training"):
-            sums += self.kernels.gradient(rows, expanded, dtype, self.huber)
-        return self.slope(data.workers.sum(sums), weights)
+            sums += self.kernels.gradient(rows, weights, dtype, self.huber)
+        return data.workers.sum(sums)
+
+    def squares(self, weights: Tensor) -> Tensor:
+        """The summed squared residuals, whatever the loss. One pass."""
+        return Objective(self.problem, self.kernels).sums(self.problem.expand(weights), torch.float64)[-1]
 
     def on_sample(self, rows: Rows, weights: Tensor, dtype: torch.dtype = torch.float64) -> Slope:
-        """The same from weighted rows that stand for all, which every worker holds."""
+        """The slope of the squared loss, from weighted rows that stand for all and that every worker holds."""
         self._count(rows)
+        return self.slope(self.kernels.gradient(rows, self.problem.expand(weights), dtype), weights)
+
+    def curvature(self, rows: Rows, directions: Tensor, dtype: torch.dtype = torch.float64) -> Slope:
+        """`on_sample` as if every scaled target were zero, for any number of columns."""
+        self._count(rows)
+        basis, columns = self.problem.basis, directions.shape[1]
+        if columns not in self._untargeted:
+            zeros = directions.new_zeros(columns)
+            scales = basis.scales._replace(target_center=zeros, target_scale=zeros + 1)
+            self._untargeted[columns] = type(self.kernels)(Basis(basis.terms, scales))
+        rows = Rows(rows.x, directions.new_zeros(1, 1).expand(len(rows), columns), rows.weight)
         return self.slope(
-            self.kernels.gradient(rows, self.problem.expand(weights), dtype, self.huber), weights
+            self._untargeted[columns].gradient(rows, self.problem.expand(directions), dtype), directions
         )
 
     def slope(self, sums: Tensor, weights: Tensor) -> Slope:

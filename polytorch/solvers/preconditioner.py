@@ -7,6 +7,7 @@ the gap. It is never stored in the model.
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -17,7 +18,7 @@ from polytorch.data.sampling import PrioritySampler, Sample
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.directions import conjugate_points
 from polytorch.solvers.factor import Factor, Identity, Spectral, cholesky, gram, refuse_unfactorable, triangle
-from polytorch.solvers.objective import Objective, Slope
+from polytorch.solvers.objective import Objective
 
 ALL_ROWS, ALL_ROWS_PER_TERM = 10_000, 40  # up to the larger of these, the sample is every row
 FEW_TERMS = 32  # so few that a factor costs less than testing whether one is needed
@@ -53,10 +54,12 @@ class Preconditioning:
         self._problem = problem = objective.problem
         self.identity = Identity(problem.size, problem.survey.total_weight, problem.device)
         self._size = min(sample_rows(problem.size, problem.survey.rows), problem.survey.rows // 4)
+        whole = problem.survey.sample.stands_for is None
+        self.takes_all_rows = whole and problem.survey.rows <= all_rows_limit(problem.size)
 
     def first(self) -> Preconditioner:
         problem = self._problem
-        if problem.survey.sample.stands_for is None and problem.survey.rows <= all_rows_limit(problem.size):
+        if self.takes_all_rows:
             return self._from(problem.survey.sample)
         if (lowest := self._probe()) is not None:
             return Preconditioner(self.identity, OVERSTATEMENT / lowest)
@@ -89,20 +92,14 @@ class Preconditioning:
         if problem.size <= FEW_TERMS or cheaper_to_factor or problem.coverage.strays is not None:
             return None
         sample = problem.coverage.sample(size, self._random).weighted
-        # With every scaled target zero the known weights are zero too, and the weights are the error.
-        rows = Rows(sample.x, problem.basis.scales.target_center[:1].expand(len(sample), 1), sample.weight)
-        curvature = 0.0
-
-        def slope_at(weights: Tensor) -> Slope:
-            nonlocal curvature
-            slope = objective.on_sample(rows, weights, objective.rough_dtype)
-            curvature = float((slope.gradient * weights).sum()) / problem.survey.total_weight
-            return slope
-
+        # The known weights are zero, so the weights are the error.
+        slope_at = partial(objective.curvature, sample, dtype=objective.rough_dtype)
         lowest = 1.0
-        for point in islice(conjugate_points(slope_at, self._normals(1), self.identity), 30):
-            error = float(point.weights.square().sum())
-            lowest = min(curvature / error, lowest)
+        for point in islice(conjugate_points(slope_at, self._normals(1), self.identity.solve), 30):
+            curvature, error = (torch.cat([point.slope.gradient, point.weights], 1).T @ point.weights)[
+                :, 0
+            ].tolist()
+            lowest = min(curvature / error / problem.survey.total_weight, lowest)
             if not lowest > 0.03:
                 break
             if error < 1e-8:  # a direction that descent cannot see would start this small once in 10,000

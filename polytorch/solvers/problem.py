@@ -18,6 +18,7 @@ from polytorch.data.strays import Coverage
 from polytorch.data.survey import Survey
 from polytorch.kernels.basis import Basis
 from polytorch.model.powers import to_powers
+from polytorch.settings import FitSettings
 from polytorch.solvers.factor import Factor, refuse_unfactorable
 
 Status = Literal["converged", "precision-limited", "out of epochs", "stopped early"]
@@ -27,14 +28,10 @@ class Problem:
     """Solvers work on free weights, (size, targets): the model's, less the one that "no intercept" fixes."""
 
     def __init__(
-        self,
-        data: Dataset,
-        survey: Survey,
-        coverage: Coverage,
-        basis: Basis,
-        intercept: bool = True,
-        l2: float = 0.0,
+        self, data: Dataset, survey: Survey, coverage: Coverage, basis: Basis, settings: FitSettings
     ) -> None:
+        intercept, l2 = settings.intercept, settings.l2
+        self.robust = settings.loss == "huber"
         self.data, self.survey, self.coverage, self.basis = data, survey, coverage, basis
         self.device = basis.device
         self.size = len(basis.terms) - (not intercept)
@@ -44,7 +41,7 @@ class Problem:
         )
         # The loss of a model with no inputs, in scaled units.
         self.total_squares = (spread / basis.scales.target_scale).square() * survey.total_weight
-        self._tie = None if intercept else self._tie_to_origin()
+        self._tie = None if intercept else self._tie_to_origin(nested=settings.degree == "auto")
         # (size, rows): rows to append to the design, with targets of zero.
         self.penalty = self._penalty_rows(l2) if l2 else None
 
@@ -71,10 +68,13 @@ class Problem:
             return values
         return torch.cat([values[: self._tie[0]], values[self._tie[0] + 1 :]])
 
-    def _tie_to_origin(self) -> tuple[int, Tensor]:
-        """The term that is largest at the origin, and its weight in terms of the others."""
+    def _tie_to_origin(self, nested: bool) -> tuple[int, Tensor]:
+        """The term to fix, and its weight in terms of the others.
+
+        The largest at the origin is the most accurate choice; only the constant keeps the degrees nested.
+        """
         at_origin = self.basis.features(self.total_squares.new_zeros(1, self.basis.terms.inputs))[:, 0]
-        fixed = int(at_origin.abs().argmax())
+        fixed = 0 if nested else int(at_origin.abs().argmax())
         return fixed, -torch.cat([at_origin[:fixed], at_origin[fixed + 1 :]])[None] / at_origin[fixed]
 
     def _penalty_rows(self, l2: float) -> Tensor:

@@ -1,0 +1,141 @@
+"""`degree: auto`: the lowest degree whose error on unseen rows is within one standard error of the best.
+
+Terms rise in degree, so each lower model is a prefix of the highest and one factor serves them all.
+"""
+
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytorch.kernels.reference import Kernels
+from polytorch.kernels.rows import Rows
+from polytorch.kernels.terms import count_terms
+from polytorch.settings import FitSettings, TrainSettings
+from polytorch.solvers.accuracy import EXACT_FIT
+from polytorch.solvers.conjugate import Conjugate
+from polytorch.solvers.directions import conjugate_points
+from polytorch.solvers.factor import chunk_rows
+from polytorch.solvers.huber import huber_loss
+from polytorch.solvers.monitor import Logger, Monitor
+from polytorch.solvers.nested import Prefixes
+from polytorch.solvers.objective import Objective, Slope
+from polytorch.solvers.preconditioner import Preconditioning
+from polytorch.solvers.problem import Problem
+
+HIGHEST_DEGREE, MOST_TERMS = 12, 1_001
+SEARCH_TOLERANCE = 3e-3  # a gap that adds 0.001% to the loss
+PROJECTION_STEPS = 5
+
+
+@dataclass(frozen=True)
+class DegreeSearch:
+    degree: int
+    errors: dict[int, float]  # in the targets' units, averaged over them
+    spreads: dict[int, float]
+
+
+def highest_degree(settings: FitSettings, rows: int, inputs: int) -> int:
+    """The top of the search: by default as high as leaves two rows to a term, within `MOST_TERMS`."""
+    if settings.max_degree is not None:
+        return settings.max_degree
+    budget, degree = min(rows // 2, MOST_TERMS), 1
+    while (
+        degree < HIGHEST_DEGREE
+        and count_terms((degree + 1,) * inputs, degree + 1, settings.interactions) <= budget
+    ):
+        degree += 1
+    return degree
+
+
+def search_degrees(problem: Problem, kernels: Kernels, seed: int) -> DegreeSearch:
+    """`problem` is that of the highest degree."""
+    random = np.random.default_rng(seed)
+    fixed = len(problem.basis.terms) - problem.size
+    ends = np.bincount(problem.basis.terms.powers.sum(1)).cumsum()[fixed:] - fixed  # free terms by degree
+    objective = Objective(problem, kernels)
+    builder = Preconditioning(objective, random)
+    if builder.takes_all_rows and not problem.robust:
+        rows = problem.survey.sample.rows
+        losses = _leave_one_out(objective, rows, Prefixes(builder.first().factor, ends.tolist()))
+    else:
+        rows = problem.survey.sample.thinned(max(problem.survey.rows // 4, 1), random).rows
+        losses = _held_out(_Without(problem, kernels, rows), ends.tolist(), random)
+
+    share = rows.weights() / rows.weights().sum()
+    errors = losses @ share  # (degrees, targets)
+    spreads = ((losses - errors[..., None]).square_() @ share.square()).sqrt()
+    best = errors.argmin(0, keepdim=True)
+    exact = EXACT_FIT**2 * problem.total_squares / problem.survey.total_weight
+    good = errors <= (errors + spreads).gather(0, best) + exact
+    units = problem.basis.scales.target_scale.square() / problem.targets
+    return DegreeSearch(
+        fixed + int(good.int().argmax(0).max()),
+        dict(enumerate((errors @ units).tolist(), fixed)),
+        dict(enumerate((spreads @ units).tolist(), fixed)),
+    )
+
+
+def _leave_one_out(objective: Objective, rows: Rows, prefixes: Prefixes) -> Tensor:
+    """(degrees, targets, rows): the squared error of each row under the fit to all the others."""
+    problem = objective.problem
+    zero = problem.total_squares.new_zeros(problem.size, problem.targets)
+    coordinates = -prefixes.whiten(objective.on_sample(rows, zero).gradient)
+    parts = []
+    for chunk in rows.split(chunk_rows(problem.size, problem.device)):
+        whitened = prefixes.whiten(problem.contract(objective.kernels.design(Rows(chunk.x, chunk.y))))
+        fitted = (prefixes.masks.T[:, None] * coordinates.T) @ whitened
+        freedom = (1 - prefixes.masks.T @ whitened.square_() * chunk.weights())[:, None]
+        losses = ((problem.basis.scaled_targets(chunk.y).T - fitted) / freedom).square_()
+        # A row that alone decides some term cannot be predicted without itself: it keeps its last error.
+        alone = freedom < 1e-9
+        if alone.any():
+            for degree in range(len(losses)):
+                losses[degree] = losses[degree].where(~alone[degree], losses[degree - 1] if degree else 0)
+        parts.append(losses)
+    return torch.cat(parts, dim=2)
+
+
+class _Without(Objective):
+    """The objective less some rows. Taking their sums away spares a copy of all the others."""
+
+    def __init__(self, problem: Problem, kernels: Kernels, held_out: Rows) -> None:
+        super().__init__(problem, kernels)
+        self.held_out = held_out
+
+    def sums(self, weights: Tensor, dtype: torch.dtype) -> Tensor:
+        return super().sums(weights, dtype) - self.kernels.gradient(self.held_out, weights, dtype, self.huber)
+
+
+def _held_out(objective: _Without, ends: list[int], random: np.random.Generator) -> Tensor:
+    """(degrees, targets, rows): the loss of each held-out row under fits to all the others.
+
+    Only the highest degree is trained. A lower fit is the projection of that one, and a projection has no
+    noise in it, so a sample is enough to find it.
+    """
+    problem, rows = objective.problem, objective.held_out
+    settings = TrainSettings(tolerance=SEARCH_TOLERANCE)
+    descent = Conjugate(objective, settings, Monitor(objective, Logger()), random)
+    highest = descent.descend(problem.total_squares.new_zeros(problem.size, problem.targets)).weights
+
+    preconditioner = descent.preconditioner
+    sample = (preconditioner.sample or problem.coverage.whole()).weighted
+    prefixes = Prefixes(preconditioner.factor, ends)
+    losses = []
+    for target in range(problem.targets):
+        top = highest[:, target, None]
+
+        def slope_at(weights: Tensor, top: Tensor = top) -> Slope:
+            return objective.curvature(sample, weights - top)
+
+        points = conjugate_points(slope_at, top * prefixes.kept, prefixes.solve)
+        first, *later = islice(points, PROJECTION_STEPS if preconditioner.sample is None else 1)
+        last = later[-1] if later else first
+        fitted = objective.predict(rows.x, last.weights - last.newton * (last.step_size if later else 1)).T
+        residual = fitted - problem.basis.scaled_targets(rows.y)[:, target]
+        losses.append(
+            residual.square_() if objective.huber is None else huber_loss(residual, objective.huber[target])
+        )
+    return torch.stack(losses, dim=1)

@@ -1,0 +1,45 @@
+"""The threshold of Huber's loss, which is estimated from the residuals as they change."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytorch.solvers.problem import Problem
+
+# 95% as efficient as least squares on normal noise, whose median absolute value is 0.6745 deviations.
+THRESHOLD_PER_MEDIAN = 1.345 / 0.6744897501960817
+LEAST_THRESHOLD = 1e-13  # of the targets' spread, for data that are mostly fitted exactly
+MEDIAN_ROWS = 2**21  # beyond this, the median is of evenly spaced rows
+
+
+def estimate_threshold(problem: Problem, predict: Callable[[Tensor], Tensor]) -> Tensor:
+    """(targets,), in scaled units, from one pass."""
+    spacing = -(-problem.survey.rows // MEDIAN_ROWS) | 1
+    own = []
+    for batch in problem.data.batches("estimating the scale"):
+        rows = batch[::spacing]
+        own.append((predict(rows.x).sub_(problem.basis.scaled_targets(rows.y)).abs_(), rows.weight))
+    sizes, weights = zip(*(part for parts in problem.data.workers.gather(own) for part in parts), strict=True)
+    size = torch.cat(sizes)
+    if weights[0] is None and size.is_cpu:  # selecting is ten times quicker than sorting
+        median = torch.from_numpy(np.median(size.numpy(), axis=0, overwrite_input=True))
+    else:
+        median = _weighted_median(
+            size, torch.ones_like(size[:, 0]) if weights[0] is None else torch.cat(weights)
+        )
+    return (median * THRESHOLD_PER_MEDIAN).clamp(min=LEAST_THRESHOLD)
+
+
+def _weighted_median(values: Tensor, weight: Tensor) -> Tensor:
+    """Per column. Whole weights give the median of rows repeated that often."""
+    ordered, order = values.T.sort(dim=1)
+    below = weight[order].cumsum(1)
+    middle = [torch.searchsorted(below, below[:, -1:] / 2, side=side) for side in ("left", "right")]
+    return ordered.gather(1, torch.cat(middle, dim=1)).mean(1)
+
+
+def huber_loss(residual: Tensor, threshold: Tensor) -> Tensor:
+    inside = residual.abs().minimum(threshold)
+    return inside * (2 * residual.abs() - inside)

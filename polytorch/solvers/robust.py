@@ -1,0 +1,92 @@
+"""Descent on Huber's loss: conjugate directions by BFGS, with a line search, as the loss is not quadratic."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from polytorch.solvers.directions import Point
+from polytorch.solvers.objective import Objective, Slope
+
+MEMORY = 30
+STEPS_PER_THRESHOLD = 20
+SEARCH_STEPS = 25
+
+
+class _Pair(NamedTuple):
+    move: Tensor
+    change: Tensor  # of the gradient
+    curvature: float
+
+
+def huber_points(
+    objective: Objective,
+    slope_at: Callable[[Tensor], Slope],
+    weights: Tensor,
+    precondition: Callable[[Tensor], Tensor],
+) -> Iterator[Point]:
+    """Yield points whose threshold is that of their own residuals. In between it is fixed, so the loss is convex."""
+    pairs: deque[_Pair] = deque(maxlen=MEMORY)
+    length = 0.0
+    while True:
+        objective.update_threshold(weights)
+        slope = slope_at(weights)
+        yield Point(
+            weights, slope, precondition(slope.gradient), slope.loss.new_full(slope.loss.shape, length)
+        )
+        first = None
+        for _ in range(STEPS_PER_THRESHOLD):
+            direction = -_inverse_curvature(slope.gradient, pairs, precondition)
+            descent = -_dot(direction, slope.gradient)
+            first = first or descent
+            if not descent > first / 100:  # a new threshold will move the optimum by more than is left
+                break
+            length, reached = _line_search(objective, slope_at, weights, slope, direction)
+            move, change = length * direction, reached.gradient - slope.gradient
+            if (curvature := _dot(move, change)) > 0:
+                pairs.append(_Pair(move, change, curvature))
+            weights, slope = weights + move, reached
+
+
+def _inverse_curvature(
+    gradient: Tensor, pairs: deque[_Pair], precondition: Callable[[Tensor], Tensor]
+) -> Tensor:
+    shares = []
+    for move, change, curvature in reversed(pairs):
+        shares.append(_dot(move, gradient) / curvature)
+        gradient = gradient - shares[-1] * change
+    step = precondition(gradient)
+    for (move, change, curvature), share in zip(pairs, reversed(shares), strict=True):
+        step = step + (share - _dot(change, step) / curvature) * move
+    return step
+
+
+def _line_search(
+    objective: Objective,
+    slope_at: Callable[[Tensor], Slope],
+    weights: Tensor,
+    start: Slope,
+    direction: Tensor,
+) -> tuple[float, Slope]:
+    """A length at which the loss is lower and its slope has flattened (Wolfe's conditions)."""
+    steepness, loss = _dot(direction, start.gradient), objective.value(start, weights)
+    short, long, length = 0.0, math.inf, 1.0
+    for attempt in range(SEARCH_STEPS):
+        if attempt:
+            length = 4 * length if long == math.inf else (short + long) / 2 if short else long / 4
+        trial = weights + length * direction
+        slope = slope_at(trial)
+        along = _dot(direction, slope.gradient)
+        if along < 0.9 * steepness:
+            short = length
+        elif along > 0 and not objective.value(slope, trial) <= loss * (1 + 1e-14):
+            long = length
+        else:
+            break
+    return length, slope
+
+
+def _dot(a: Tensor, b: Tensor) -> float:
+    return float((a * b).sum())

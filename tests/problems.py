@@ -1,0 +1,86 @@
+"""Inputs of the kinds that break polynomial solvers."""
+
+import numpy as np
+
+
+def uniform(random, rows, inputs):
+    return random.uniform(-1, 1, (rows, inputs))
+
+
+def normal(random, rows, inputs):
+    return random.standard_normal((rows, inputs))
+
+
+def lognormal(random, rows, inputs):
+    return random.lognormal(size=(rows, inputs))
+
+
+def correlated(random, rows, inputs):
+    return normal(random, rows, 1) + 0.01 * normal(random, rows, inputs)
+
+
+def collinear(random, rows, inputs):
+    x = np.round(uniform(random, rows, inputs) * 2**20) / 2**20  # so that the dependence is exact
+    return np.column_stack([x, x[:, 0] - 2 * x[:, -1]])
+
+
+def curved(random, rows, inputs):
+    x = uniform(random, rows, inputs)
+    return np.column_stack([x, x[:, -1] ** 2 + 1e-3 * random.standard_normal(rows)])
+
+
+def clustered(random, rows, inputs):
+    return uniform(random, 4, inputs)[random.integers(4, size=rows)] + 0.02 * normal(random, rows, inputs)
+
+
+def in_order(random, rows, inputs):
+    x = normal(random, rows, inputs)
+    return x[np.argsort(x[:, 0])]
+
+
+def rare_flags(random, rows, inputs):
+    """Two flags: each on a few rows, and both at once on only one."""
+    flags = np.zeros((rows, 2))
+    chosen = random.permutation(rows)[:25]
+    flags[chosen[:4], 0] = flags[chosen[3:], 1] = 1
+    return np.column_stack([uniform(random, rows, inputs), flags])
+
+
+def rare_overlap(random, rows, inputs):
+    """Two common flags that are almost never both set."""
+    first = random.random(rows) < 0.5
+    second = ~first & (random.random(rows) < 0.5)
+    second[random.choice(np.flatnonzero(first), 2)] = True
+    return np.column_stack([uniform(random, rows, inputs), first, second])
+
+
+def outliers(random, rows, inputs):
+    x = uniform(random, rows, inputs)
+    x[random.permutation(rows)[:3]] *= 300
+    return x
+
+
+KINDS = [
+    uniform,
+    normal,
+    lognormal,
+    correlated,
+    collinear,
+    curved,
+    clustered,
+    in_order,
+    rare_flags,
+    rare_overlap,
+    outliers,
+]
+
+
+def make(kind, seed, rows, inputs, noise=0.1, rescaled=False):
+    random = np.random.default_rng(seed)
+    x = kind(random, rows, inputs)
+    y = np.sin(2 * x.sum(1)) + noise * random.standard_normal(rows)
+    if rescaled:  # by powers of two and whole offsets, which keep exact dependencies exact
+        shape = x.shape[1]
+        x = (x + random.choice([0, 1e3, 1e6], shape)) * 2.0 ** random.integers(-30, 31, shape)
+        y = (y + random.choice([0, 1e6])) * 10.0 ** random.integers(-9, 10)
+    return x, y

@@ -1,0 +1,119 @@
+"""The main promise: the exact answer in few passes, and never a false claim of it."""
+
+import warnings
+
+import mpmath
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import polytorch
+from tests import oracle, problems
+
+pytestmark = oracle.needs_extended_precision
+
+
+def quietly(solver, *args, **keywords):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", polytorch.PolytorchWarning)
+        return solver(*args, **keywords)
+
+
+def check(x, y, degree, weight=None, **keywords):
+    answer = oracle.solve(x, y, degree, weight)
+    # Predictions around a large mean are rounded after the fit, which is no fault of the fit.
+    output_rounding = 2e-16 * abs(y.mean()) / max(np.std(y - answer.fitted), 1e-6 * y.std())
+    for solver in (polytorch.closed_form, polytorch.fit):
+        result = quietly(solver, x, y, degree=degree, sample_weight=weight, **keywords)
+        gap = answer.gap(result.predict(x), y, 1.0 if weight is None else weight)
+        assert gap <= result.gap_estimate + output_rounding + 1e-19 * answer.condition
+        assert result.status == "converged" or (
+            result.status == "precision-limited" and answer.condition > 1e9
+        )
+        assert result.converged == (result.gap_estimate <= 1e-6)
+        assert result.passes <= 30
+    return result, answer
+
+
+@pytest.mark.parametrize("kind", problems.KINDS)
+@settings(max_examples=8, derandomize=True, deadline=None, database=None)
+@given(
+    seed=st.integers(0, 2**32),
+    rows=st.sampled_from([60, 2_000, 12_000]),
+    shape=st.sampled_from([(1, 1), (1, 4), (1, 6), (2, 3), (3, 2)]),
+    noise=st.sampled_from([0.1, 1e-4]),
+    rescaled=st.booleans(),
+)
+def test_any_kind_of_input_gets_the_exact_answer(kind, seed, rows, shape, noise, rescaled):
+    check(*problems.make(kind, seed, rows, shape[0], noise, rescaled), degree=shape[1])
+
+
+@pytest.mark.parametrize("kind", problems.KINDS)
+def test_data_far_larger_than_any_sample(kind):
+    result, answer = check(*problems.make(kind, 1, 120_000, 2), degree=3)
+    assert result.converged
+    assert result.backend == "numba"
+    assert result.rank == answer.rank
+    assert result.preconditioner_rows <= result.rows / 4
+
+
+@pytest.mark.parametrize("kind", [problems.lognormal, problems.outliers])
+@pytest.mark.parametrize("rows", [500, 60_000])
+def test_high_degrees_on_far_tails(kind, rows):
+    assert check(*problems.make(kind, 2, rows, 1), degree=10)[0].converged
+
+
+def test_weights_that_span_many_orders():
+    x, y = problems.make(problems.uniform, 3, 60_000, 2)
+    weight = np.random.default_rng(3).lognormal(sigma=4, size=len(y))
+    assert check(x, y, 4, weight)[0].converged
+
+
+def test_targets_with_no_noise():
+    x = problems.normal(np.random.default_rng(4), 100_000, 2)
+    assert check(x, 1 + x[:, 0] ** 3 - x.prod(1), 3)[0].converged
+
+
+@pytest.mark.parametrize("kind", [problems.uniform, problems.correlated, problems.lognormal])
+def test_many_terms(kind):
+    x, y = problems.make(kind, 5, 40_000, 9)
+    result = polytorch.fit(x, y, degree=4, check=True)
+    assert result.terms == 715
+    assert result.gap <= result.gap_estimate <= 1e-6
+    assert result.passes <= 60
+    assert result.preconditioner_rows <= result.rows / 4
+
+
+def test_independent_inputs_need_no_preconditioner_but_a_hidden_dependence_gets_one():
+    x, y = problems.make(problems.uniform, 6, 100_000, 5)
+    assert polytorch.fit(x, y, degree=3).preconditioner_rows == 0
+    x[:, 4] = x[:, 3] ** 3e-4 * x[:, 4]
+    result = polytorch.fit(x, y, degree=3, check=True)
+    assert result.preconditioner_rows > 0
+    assert result.gap <= result.gap_estimate <= 1e-6
+
+
+@pytest.mark.parametrize("solver", [polytorch.fit, polytorch.closed_form])
+@pytest.mark.parametrize("size", [1e4, 1e8])
+def test_an_optimum_that_float64_cannot_hold_is_reported(solver, size):
+    x, y = problems.make(problems.uniform, 7, 3_000, 3)
+    x[:3] *= size
+    with pytest.warns(polytorch.PolytorchWarning) as caught:
+        result = solver(x, y, degree=4)
+    assert result.status == "precision-limited"
+    assert any("precision-limited" in str(each.message) for each in caught)
+
+
+def test_unscaled_powers_of_years_are_not_called_converged():
+    x = np.linspace(2000, 2020, 200)
+    result = quietly(polytorch.fit, x, np.sin(x / 2), degree=8, scaling="none")
+    assert result.status == "precision-limited"
+
+
+def test_the_oracle_agrees_with_arbitrary_precision():
+    x, y = problems.make(problems.outliers, 8, 30, 1)
+    with mpmath.workdps(120):
+        design = mpmath.matrix([[mpmath.mpf(value) ** power for power in range(8)] for value in x[:, 0]])
+        fitted = design * mpmath.lu_solve(design.T * design, design.T * mpmath.matrix(y.tolist()))
+    assert oracle.solve(x, y, 7).gap(np.array(fitted.tolist(), float)[:, 0], y) < 1e-12

@@ -1,0 +1,75 @@
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.preprocessing import PolynomialFeatures
+
+import polytorch
+from tests import problems
+
+
+def planted(seed, rows, inputs):
+    random = np.random.default_rng(seed)
+    degree, x = int(random.integers(1, 7 if inputs == 1 else 5)), random.uniform(-1, 1, (rows, inputs))
+    weights = random.uniform(0.5, 1.5, degree + 1) * random.choice([-1, 1], degree + 1)
+    y = np.polynomial.legendre.legval(x[:, 0], weights) + x[:, -1] + 0.1 * random.standard_normal(rows)
+    return 3 * x + 10, y, degree
+
+
+def test_leave_one_out_errors_on_auto(shared):
+    table = pd.read_csv(shared / "real" / "Auto.csv")
+    result = polytorch.fit(table["horsepower"], table["mpg"], degree="auto")
+    expected = [24.231514, 19.248213, 19.334984, 19.424430, 19.033214]
+    assert [result.degree_errors[degree] for degree in range(1, 6)] == pytest.approx(expected, abs=5e-7)
+    assert result.degree == 2
+
+
+def test_the_planted_degree_is_found():
+    found = 0
+    for seed in range(100):
+        x, y, degree = planted(seed, 40_000 if seed % 10 == 0 else 300, 1 + seed % 3 // 2)
+        found += polytorch.fit(x, y, degree="auto").degree == degree
+    assert found >= 90
+
+
+@pytest.mark.parametrize("kind", [problems.normal, problems.collinear])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_leave_one_out_equals_refitting_without_each_row(kind, intercept):
+    x, y = problems.make(kind, 0, 40, 2)
+    weight = np.random.default_rng(0).uniform(0.5, 2, 40)
+    with warnings.catch_warnings(action="ignore", category=polytorch.RankWarning):
+        result = polytorch.fit(x, y, degree="auto", max_degree=3, sample_weight=weight, intercept=intercept)
+    for degree in (1, 2, 3):
+        design = PolynomialFeatures(degree, include_bias=intercept).fit_transform(x)
+        errors = []
+        for row in range(40):
+            root = np.sqrt(weight * (np.arange(40) != row))
+            errors.append(
+                y[row] - design[row] @ np.linalg.lstsq(design * root[:, None], y * root, rcond=1e-10)[0]
+            )
+        assert result.degree_errors[degree] == pytest.approx(np.average(np.square(errors), weights=weight))
+
+
+@pytest.mark.parametrize("kind", [problems.uniform, problems.clustered, problems.collinear])
+def test_held_out_errors_match_separate_fits(kind):
+    x, y = problems.make(kind, 1, 140_000, 3)
+    with warnings.catch_warnings(action="ignore", category=polytorch.RankWarning):
+        result = polytorch.fit(x, y, degree="auto", max_degree=4)
+        for degree, error in result.degree_errors.items():
+            alone = polytorch.fit(x, y, degree=degree).rmse ** 2
+            assert abs(error - alone) < 3 * result.degree_error_spreads[degree]
+    assert result.converged
+
+
+@pytest.mark.parametrize("rows", [50, 50_000])
+def test_exact_data_get_their_own_degree(rows):
+    x = np.linspace(-1, 2, rows)
+    assert polytorch.fit(x, x**3 - x, degree="auto").degree == 3
+    assert polytorch.closed_form(x, np.full(rows, 4.0), degree="auto").degree == 0
+
+
+def test_outliers_do_not_hide_the_degree_from_huber():
+    x, y, degree = planted(3, 3_000, 1)
+    y[::100] += 30
+    assert polytorch.fit(x, y, degree="auto", loss="huber").degree == degree

@@ -1,0 +1,107 @@
+"""`Polynomial` as an ordinary torch module."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import polytorch
+from polytorch import InputError, Polynomial
+from tests import problems
+
+
+@pytest.fixture
+def data():
+    x, y = problems.make(problems.correlated, 0, 400, 2)
+    return torch.tensor(x + [1000, -5]), torch.tensor(y + 50)
+
+
+@pytest.fixture
+def trained(data):
+    return polytorch.fit(*data, degree=3).model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_a_plain_optimiser_loop_reaches_the_optimum(dtype, shape):
+    x, y = (torch.tensor(values, dtype=dtype) for values in problems.make(problems.uniform, 1, 500, 2))
+    y = y.reshape(shape)
+    model = Polynomial(inputs=2, degree=4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+    model.fit_scaling(x, y)
+    for _ in range(100):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.mse_loss(model(x), y)
+        loss.backward()
+        optimizer.step()
+    assert loss.item() == pytest.approx(polytorch.closed_form(x, y, degree=4).rmse ** 2, rel=1e-5)
+
+
+def test_the_module_predicts_what_its_result_does(data):
+    result = polytorch.fit(*data, degree=3)
+    assert_close(result.model(data[0]), result.predict(data[0]), rtol=1e-13, atol=0)
+    assert result.model(data[0].reshape(4, 100, 2)).shape == (4, 100)
+    with pytest.raises(InputError, match="2 inputs"):
+        result.model(data[0][:, :1])
+
+
+def test_gradients_reach_the_inputs(data, trained):
+    assert torch.autograd.gradcheck(trained, data[0][:5].clone().requires_grad_(), eps=1e-7, atol=1e-3)
+
+
+def test_with_no_scaling_the_weights_are_the_coefficients():
+    x = torch.linspace(-2, 3, 20, dtype=torch.float64)
+    model = polytorch.fit(x, x**3 + 2 * x**2 - 3 * x + 5, degree=3, scaling="none").model
+    assert model.bias.tolist() + model.weight[0].tolist() == pytest.approx([5, -3, 2, 1])
+
+
+@pytest.mark.parametrize("scaling", ["orthonormal", "standard"])
+def test_what_each_scaling_means(scaling):
+    x = torch.tensor(problems.make(problems.lognormal, 2, 900, 1)[0])
+    features = Polynomial(1, 4, scaling=scaling).fit_scaling(x, x).basis(x.device).features(x)
+    if scaling == "standard":
+        assert_close(features.T, ((x - x.mean()) / x.std(correction=0)) ** torch.arange(5))
+    else:
+        assert_close(features @ features.T / len(x), torch.eye(5, dtype=x.dtype))
+
+
+def test_float_keeps_the_centres():
+    x = 1.7e9 + torch.arange(100, dtype=torch.float64)
+    y = (x - x[50]) ** 2
+    model = polytorch.fit(x, y, degree=2).model.float()
+    assert model.weight.dtype == torch.float32
+    assert_close(model(x), y, rtol=0, atol=1e-2)
+
+
+def test_state_loads_into_a_new_module_whatever_the_scaling_left_out(data):
+    x = torch.column_stack([data[0], data[0][:, 0] > 1000])
+    model = polytorch.fit(x, data[1], degree=3).model
+    fresh = Polynomial(inputs=3, degree=3)
+    assert fresh.weight.shape != model.weight.shape
+    torch.nn.Sequential(fresh).load_state_dict(torch.nn.Sequential(model).state_dict())
+    for twin in (fresh, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(twin(x), model(x))
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        Polynomial(inputs=3, degree=2).load_state_dict(model.state_dict())
+
+
+def test_compile_and_export(data, trained):
+    x = data[0]
+    assert_close(torch.compile(trained, fullgraph=True, backend="aot_eager")(x), trained(x))
+    program = torch.export.export(trained, (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    assert_close(program.module()(x[:7]), trained(x[:7]))
+
+
+def test_fit_trains_a_given_module_in_place(data):
+    model = Polynomial(inputs=2, degree=3).fit_scaling(data[0][:100], data[1][:100])
+    center = model.center.clone()
+    result = polytorch.fit(*data, model=model, check=True)
+    assert result.model is model
+    assert torch.equal(model.center, center)
+    assert result.gap < 1e-6
+    with pytest.raises(InputError, match="degree is 2, but the model has 3"):
+        polytorch.fit(*data, model=model, degree=2)
+    with pytest.raises(InputError, match="2 inputs"):
+        polytorch.fit(data[0][:, 0], data[1], model=model)

@@ -1,0 +1,107 @@
+"""Weights, the ridge penalty, Huber's loss and the control of terms, against other libraries."""
+
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from sklearn.linear_model import Ridge
+from sklearn.preprocessing import PolynomialFeatures, StandardScaler
+
+import polytorch
+from tests import problems
+
+each_solver = pytest.mark.parametrize("solver", [polytorch.fit, polytorch.closed_form])
+each_size = pytest.mark.parametrize("rows", [300, 110_000])
+
+
+def assert_fits_as(result, x, y, expected):
+    assert result.converged
+    assert np.linalg.norm(result.predict(x) - expected) <= 1e-6 * np.linalg.norm(y - expected)
+
+
+def powers_of(x, terms):
+    return np.prod(x[:, None] ** np.array(list(terms)), axis=2)
+
+
+@each_solver
+@each_size
+@pytest.mark.parametrize("kind", [problems.correlated, problems.collinear])
+@pytest.mark.parametrize("l2", [1e-5, 3.0])
+def test_weighted_ridge_matches_scikit_learn(solver, rows, kind, l2):
+    x, y = problems.make(kind, 0, rows, 2)
+    x, weight = 10 + 3 * x, np.random.default_rng(0).uniform(0.5, 4, rows)
+    design = PolynomialFeatures(3, include_bias=False).fit_transform(
+        StandardScaler().fit(x, sample_weight=weight).transform(x)
+    )
+    expected = Ridge(alpha=l2 * weight.sum(), solver="svd").fit(design, y, weight).predict(design)
+    assert_fits_as(solver(x, y, degree=3, l2=l2, sample_weight=weight), x, y, expected)
+
+
+def contaminated(kind, rows):
+    x, y = problems.make(kind, 1, rows, 2)
+    y[::12] += np.random.default_rng(1).uniform(0, 500, len(y[::12]))
+    return x, y
+
+
+@each_solver
+@pytest.mark.parametrize(
+    ("kind", "rows"), [(problems.uniform, 40), (problems.lognormal, 500), (problems.normal, 20_000)]
+)
+def test_huber_matches_statsmodels(solver, kind, rows):
+    x, y = contaminated(kind, rows)
+    expected = (
+        sm.RLM(y, PolynomialFeatures(2).fit_transform(x))
+        .fit(conv="coefs", tol=1e-12, maxiter=1000)
+        .fittedvalues
+    )
+    result = solver(x, y, degree=2, loss="huber")
+    assert_fits_as(result, x, y, expected)
+    assert result.rmse == pytest.approx(np.sqrt(np.mean((y - expected) ** 2)))
+
+
+def test_whole_huber_weights_are_repeated_rows():
+    x, y = contaminated(problems.uniform, 200)
+    counts = np.random.default_rng(2).integers(1, 4, 200)
+    repeated = polytorch.fit(x.repeat(counts, 0), y.repeat(counts), degree=3, loss="huber")
+    assert_fits_as(
+        polytorch.fit(x, y, degree=3, loss="huber", sample_weight=counts), x, y, repeated.predict(x)
+    )
+
+
+@pytest.mark.parametrize("optimizer", ["conjugate", "sgd", "adam"])
+def test_every_optimizer_minimises_the_whole_objective(optimizer):
+    x, y = problems.make(problems.uniform, 3, 4_000, 2)
+    y = np.column_stack([y + np.random.default_rng(3).standard_t(3, 4_000), y**2])
+    objective = {"loss": "huber", "l2": 0.01, "intercept": False, "sample_weight": 1 + x[:, 0] ** 2}
+    tolerance = 1e-6 if optimizer == "conjugate" else 0.1
+    result = polytorch.fit(x, y, degree=3, optimizer=optimizer, check=True, **objective)
+    assert result.gap <= result.gap_estimate <= tolerance
+
+
+@each_solver
+@each_size
+@pytest.mark.parametrize(
+    ("keywords", "allowed"),
+    [
+        ({"degree": [4, 1, 0]}, lambda powers: powers[1] <= 1 and powers[2] == 0),
+        ({"degree": 4, "interactions": 1}, lambda powers: np.count_nonzero(powers) <= 1),
+        ({"degree": 4, "interactions": 2}, lambda powers: np.count_nonzero(powers) <= 2),
+        ({"degree": [4, 4, 2], "intercept": False}, lambda powers: powers[2] <= 2 and any(powers)),
+    ],
+)
+def test_terms_are_meant_in_the_users_units(solver, rows, keywords, allowed):
+    x, y = problems.make(problems.uniform, 4, rows, 3)
+    x = x + 2 * x[:, :1] + 1
+    terms = [tuple(powers) for powers in PolynomialFeatures(4).fit(x).powers_.tolist() if allowed(powers)]
+    design = powers_of(x, terms)
+    result = solver(x, y, **keywords)
+    assert list(result.coefficients()) == terms
+    assert_fits_as(result, x, y, design @ np.linalg.lstsq(design, y)[0])
+    np.testing.assert_allclose(design @ list(result.coefficients().values()), result.predict(x), atol=1e-9)
+
+
+@each_solver
+def test_with_no_intercept_a_constant_column_takes_its_place(solver):
+    x, y = problems.make(problems.uniform, 5, 100, 1)
+    result = solver(np.column_stack([np.full(100, 2.0), x]), y + 6, degree=1, intercept=False)
+    slope, constant = np.polyfit(x[:, 0], y + 6, 1)
+    assert result.coefficients() == pytest.approx({(1, 0): constant / 2, (0, 1): slope})
