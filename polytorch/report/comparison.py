@@ -57,7 +57,7 @@ def comparison_figure(trials: list[Trial], swept: list[str]) -> Figure:
         looks = styles(entries, keys)
         curves = {entry.name(keys): (entry, looks[entry.name(keys)]) for entry in entries if entry.history}
         rows = mark_rows(entries, keys) + _learning_rows(curves)
-    return compose(f"{len(trials):,} trials, by {' and '.join(map(short, keys))}", rows, notes, WIDTH)
+    return compose(f"{len(trials):,} trials, by {', '.join(map(short, keys))}", rows, notes, WIDTH)
 
 
 def _curves_along(entries: list[Entry], across: str, others: list[str]) -> Curves:
@@ -89,9 +89,11 @@ def _learning(curves: Curves, key: str, clock: Clock, axes: Axes) -> None:
     for (times, values), (_, look) in zip(drawn, curves.values(), strict=True):
         axes.plot(times, values, ms=3.5 * (len(times) <= MARKED_STEPS), lw=1.4, **look)
     times, values = np.hstack(drawn)
-    floor = LOWEST_GAP if key == "gap" else 0.0
-    if scale_to_suit(axes.yaxis, values.clip(floor), ratio=5) and values.min() < floor:
-        axes.set_ylim(floor, 3 * values.max())
+    # A trial step may overshoot by many powers of ten.
+    ceiling = 100 * max((curve[0] for _, curve in drawn if len(curve)), default=np.inf)
+    shown = values.clip(LOWEST_GAP if key == "gap" else 0.0, ceiling)
+    if scale_to_suit(axes.yaxis, shown, ratio=5) and (shown != values).any():
+        axes.set_ylim(shown.min() / 2, shown.max() * 2)
     ends = [entry.history[-1][clock] for entry, _ in curves.values()]
     if max(ends) <= 8 * min(ends) or not scale_to_suit(axes.xaxis, times, ratio=1):
         axes.set_xlim(left=0)
@@ -107,7 +109,5 @@ def _notes(entries: list[Entry], keys: list[str]) -> list[str]:
     if any(entry.unconverged for entry in entries):
         notes.append("Hollow marks did not converge.")
     if (repeats := max((len(entry.trials) for entry in entries), default=0)) > 1:
-        notes.append(
-            f"Figures are the median and range of {repeats} seeds. Learning curves are of the first."
-        )
+        notes.append(f"Figures are the mean and range of {repeats} seeds.")
     return notes

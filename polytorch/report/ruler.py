@@ -13,7 +13,8 @@ from polytorch.report.sheet import BLUE, GREY, logarithmic, name_axis, tick_coun
 
 FAR = 5  # times the span of the middle 90%, beyond which a value would squash the rest
 MARGIN = 0.04
-LARGEST_LOG = 600.0
+LARGEST_LOG = 300.0
+CALENDAR_DAYS = 365_000  # either side of 1970
 
 
 @dataclass(frozen=True)
@@ -47,20 +48,16 @@ class Ruler:
 
     def place(self, values: np.ndarray) -> np.ndarray:
         """Where these values lie on the axis."""
-        column = self.column
-        if column.log:
+        if self.column.log:
             return np.exp(values.clip(-LARGEST_LOG, LARGEST_LOG))
-        if kind_of(column) == "date":
-            days = np.timedelta64(1, UNITS[str(column.unit)]) / np.timedelta64(1, "D")
-            return dates.date2num(np.datetime64(column.origin)) + values * days
-        return values
+        return self._days(values) if self._dated else values
 
     def mark(self, axis: Axis, named: bool = True) -> None:
         """Give `axis` its limits, ticks and name."""
         column, (low, high) = self.column, self.place(self.edges)
         if column.log:
             logarithmic(axis, low, high)
-        elif kind_of(column) == "date":
+        elif self._dated:
             locator = dates.AutoDateLocator(
                 minticks=max(tick_count(axis) // 3, 2), maxticks=tick_count(axis) + 1
             )
@@ -68,7 +65,17 @@ class Ruler:
             axis.set_major_formatter(dates.ConciseDateFormatter(locator, usetex=False))
         axis.axes.set(**{"xlim" if axis is axis.axes.xaxis else "ylim": (low, high)})
         if named:
-            name_axis(axis, f"{column.name} ({column.unit}s)" if kind_of(column) == "time" else column.name)
+            counted = column.unit is not None and not self._dated
+            name_axis(axis, column.name + f" ({column.unit}s from {column.origin})" * counted)
+
+    @property
+    def _dated(self) -> bool:
+        """Whether the ticks are dates. Matplotlib's calendar ends at the years 1 and 9999."""
+        return kind_of(self.column) == "date" and np.abs(self._days(self.edges)).max() < CALENDAR_DAYS
+
+    def _days(self, values: np.ndarray) -> np.ndarray:
+        unit = np.timedelta64(1, UNITS[str(self.column.unit)]) / np.timedelta64(1, "D")
+        return dates.date2num(np.datetime64(self.column.origin)) + values * unit
 
 
 def scatter(axes: Axes, across: Ruler, up: Ruler, x: np.ndarray, y: np.ndarray) -> None:

@@ -8,6 +8,7 @@ import torch
 
 from polytorch.data.arrays import as_inputs, as_source
 from polytorch.data.sampling import even_positions
+from polytorch.data.schema import Schema
 from polytorch.data.source import CPU, Source
 from polytorch.errors import InputError
 from polytorch.kernels.reference import Kernels
@@ -41,28 +42,23 @@ class Scene:
     @classmethod
     def of_data(cls, result: "Result", x: Any, y: Any) -> "Scene":
         """`x` and `y` as `fit` takes them. Rows with a missing or infinite value are left out."""
-        schema = result.schema
-        if isinstance(x, Source):
-            inputs = targets = as_source(x, y)
-        else:
-            as_source(x, y)  # refuses what `fit` would
-            inputs = as_inputs(x, schema)
-            targets = as_inputs(y, type(schema)(schema.targets, (), schema.named))
-        parts, usable_rows = [], 0
+        inputs = as_inputs(x, result.schema)
+        targets = inputs if inputs is x and y is None else _as_targets(y, inputs.span, result.schema)
+        parts, all_rows = [], 0
         size = min(inputs.batch_rows, targets.batch_rows, 2**20)
         for start in range(0, inputs.span, size):
             stop = min(start + size, inputs.span)
             rows = inputs.read(start, stop)
             if targets is not inputs:
                 rows = Rows(rows.x, targets.read(start, stop).x.to(rows.x.device))
-            usable_rows += len(rows)
+            all_rows += len(rows)
             # More than will be drawn, so that enough are left where many have a missing value.
             rows = _thinned(rows, -(-8 * DRAWN_ROWS * (stop - start) // inputs.span))
             parts.append(rows.where(rows.x.isfinite().all(1) & rows.y.isfinite().all(1)))
         sample = Rows.join(parts)
         if not len(sample):
             raise InputError("there are no rows to plot: each has a missing or infinite value")
-        return cls.of_sample(result, sample, usable_rows)
+        return cls.of_sample(result, sample, all_rows)
 
     @property
     def targets(self) -> range:
@@ -84,6 +80,15 @@ def evaluate(result: "Result", x: np.ndarray) -> np.ndarray:
     basis = result.model.basis(CPU)
     scaled = Kernels(basis).evaluate(torch.from_numpy(x), result.model.stacked_weights().cpu())
     return (scaled * basis.scales.target_scale + basis.scales.target_center).numpy()
+
+
+def _as_targets(y: Any, rows: int, schema: Schema) -> Source:
+    """`y` with the dates and logarithms of the fit's targets, as the `x` of a source."""
+    given = as_source(np.broadcast_to(0.0, rows), y).schema.targets
+    if len(given) != len(schema.targets):
+        raise InputError(f"y has {len(given)} columns but the model has {len(schema.targets)} targets")
+    named = {column.name for column in given} == {column.name for column in schema.targets}
+    return as_inputs(y, Schema(schema.targets, (), named))
 
 
 def _thinned(rows: Rows, size: int) -> Rows:

@@ -176,7 +176,9 @@ def scale_to_suit(axis: Axis, values: Sequence[float] | np.ndarray, ratio: float
 
 def number(value: float, digits: int = 3) -> str:
     """Short, as in a config: 0.25, 1200, 1e6, 3e-7."""
-    if value == 0 or 1e-3 <= abs(value) < 1e5:
-        return f"{float(f'{value:.{digits}g}'):g}"
     mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
-    return f"{float(mantissa):g}e{int(exponent)}"
+    forms = [
+        np.format_float_positional(value, digits, fractional=False, trim="-"),
+        f"{float(mantissa):g}e{int(exponent)}",
+    ]
+    return forms[0] if -3 <= int(exponent) <= 3 else min(forms, key=len)

@@ -27,6 +27,7 @@ ERROR_LINES = {
     "validation_rmse": ("validation", ORANGE),
     "true_rmse": ("from the truth", GREEN),
 }
+EXACT_GAP = 1e-6
 
 
 def line_rows(entries: list[Entry], across: str, others: list[str]) -> list[Row]:
@@ -45,7 +46,16 @@ def line_rows(entries: list[Entry], across: str, others: list[str]) -> list[Row]
 
 
 def _figure(lines: list[tuple[list[Entry], Style]], across: str, figure: str, axes: Axes) -> None:
-    values = np.concatenate([_line(axes, entries, across, figure, look) for entries, look in lines])
+    weights = _weights(len(lines)) if figure in ERRORS else [{}] * len(lines)
+    values = np.concatenate(
+        [
+            _line(axes, entries, across, figure, look | weight)
+            for (entries, look), weight in zip(lines, weights, strict=True)
+        ]
+    )
+    if figure == "gap":  # keeps rounding from looking like a trend
+        axes.axhline(EXACT_GAP, color=GREY, ls=":", lw=1)
+        values = np.append(values, EXACT_GAP)
     _mark_across(axes, [entry for entries, _ in lines for entry in entries], across)
     if not scale_to_suit(axes.yaxis, values, ratio=1 if figure == "gap" else 10):
         # Equal fits differ in their last digits, which are not worth a whole axis.
@@ -56,9 +66,11 @@ def _figure(lines: list[tuple[list[Entry], Style]], across: str, figure: str, ax
 
 def _all_errors(entries: list[Entry], across: str, figures: list[str], axes: Axes) -> None:
     values = {}
-    for figure in figures:
+    for figure, weight in zip(figures, _weights(len(figures)), strict=True):
         name, colour = ERROR_LINES[figure]
-        values[figure] = _line(axes, entries, across, figure, {"color": colour, "marker": "o", "label": name})
+        values[figure] = _line(
+            axes, entries, across, figure, {"color": colour, "marker": "o", "label": name} | weight
+        )
     _mark_across(axes, entries, across)
     name_axis(axes.yaxis, "RMSE")
     everything = np.concatenate(list(values.values()))
@@ -76,17 +88,22 @@ def _all_errors(entries: list[Entry], across: str, figures: list[str], axes: Axe
     legend(axes)
 
 
+def _weights(count: int) -> list[Style]:
+    """Lines grow thinner as they are drawn, so that equal ones do not hide each other."""
+    return [{"lw": width, "ms": 2 + 2 * width} for width in np.linspace(1.2, 3.2, count)[::-1]]
+
+
 def _line(axes: Axes, entries: list[Entry], across: str, figure: str, look: Style) -> np.ndarray:
-    """Draws the medians over the range of the repeats, and returns them."""
+    """Draws the means over the range of the repeats, and returns them."""
     places = np.array([entry.values[across] for entry in entries])
-    low, median, high = np.array([entry.spread(figure) for entry in entries]).T
-    axes.plot(places, median, ms=5, **look)
+    low, mean, high = np.array([entry.spread(figure) for entry in entries]).T
+    look = {"ms": 5} | look
+    axes.plot(places, mean, **look)
     if (high > low).any():
         axes.fill_between(places, low, high, color=look["color"], alpha=0.12, lw=0)
     hollow = [entry.unconverged for entry in entries]
-    axes.plot(
-        places[hollow], median[hollow], ls="", marker=look["marker"], color=look["color"], ms=5, mfc="white"
-    )
+    ring: Style = look | {"ls": "", "mfc": "white", "label": None}
+    axes.plot(places[hollow], mean[hollow], **ring)
     failed = places[[bool(entry.failures) for entry in entries]]
     if len(failed):
         axes.plot(
@@ -99,7 +116,7 @@ def _line(axes: Axes, entries: list[Entry], across: str, figure: str, look: Styl
             transform=axes.get_xaxis_transform(),
             clip_on=False,
         )
-    return median
+    return mean
 
 
 def _mark_across(axes: Axes, entries: list[Entry], across: str) -> None:

@@ -9,7 +9,7 @@ from polytorch.report.lettering import write
 from polytorch.report.sheet import ABOVE, LEFT, LONGEST_NAME, RED, Row, entitle, name_inches, number
 from polytorch.report.trials import COSTS, ERRORS, Entry, known_figures, styles
 
-LOGARITHMIC_RATIO = 30
+LOGARITHMIC_RATIO = 300
 
 
 def mark_rows(entries: list[Entry], keys: list[str]) -> list[Row]:

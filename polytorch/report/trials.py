@@ -33,9 +33,9 @@ class Entry:
         return ", ".join(said) or "default"
 
     def spread(self, figure: str) -> np.ndarray:
-        """The lowest, median and highest of the repeats; NaN where none has this figure."""
+        """The lowest, mean and highest of the repeats; NaN where none has this figure."""
         known = [value for trial in self.trials if math.isfinite(value := _pooled(trial.get(figure)))]
-        return np.quantile(known, [0, 0.5, 1]) if known else np.full(3, np.nan)
+        return np.array([min(known), np.mean(known), max(known)]) if known else np.full(3, np.nan)
 
     @property
     def failures(self) -> list[Trial]:
