@@ -39,9 +39,7 @@ def describe(result: "Result") -> str:
         facts["run"] = str(result.run)
     equation, notes = result.readable, list(result.notes)
     if not equation.faithful:
-        notes.append(
-            "the equation's powers cancel too many digits to give the predictions; use predict or export"
-        )
+        notes.append("float64 cannot get the predictions from the equation; use predict or export")
     lines = [equation.text(result.schema, SHOWN_TERMS), *(f"  where {unit}" for unit in units(result)), ""]
     lines += [f"{name:<7}{text}" for name, text in facts.items()] + [f"note   {note}" for note in notes]
     return "\n".join(lines)

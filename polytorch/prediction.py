@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from polytorch.result import Result
 
 RANGE_SLACK = 1e-9  # of the range's width: a logarithm or a unit's conversion may round differently
-CHUNK_VALUES = 2**17
+BLOCK_VALUES = 2**20  # a few stray rows cost a count of their own blocks only
+CHUNK_VALUES = 2**17  # within the cache
 FOLDED_MEAN = (
     16  # a mean of up to this many deviations joins the bias, which saves a pass and no digit is lost
 )
@@ -131,9 +132,10 @@ def _inputs(result: "Result", source: Source, check_range: bool) -> Iterator[Ten
     for start in range(0, max(source.span, 1), source.batch_rows):
         x = source.read(start, min(start + source.batch_rows, source.span)).x
         rows += len(x)
-        if check_range and len(x) and (columns := _straying_columns(x, low, high, kernels)):
-            outside += _count_outside(x, columns, low.tolist(), high.tolist())
-            culprits.update(columns)
+        for block in _blocks(x, BLOCK_VALUES) if check_range and len(x) else ():
+            if columns := _straying_columns(block, low, high, kernels):
+                outside += _count_outside(block, columns, low.tolist(), high.tolist())
+                culprits.update(columns)
         yield x
     if outside:
         names = [symbol(result.schema.inputs[at]) for at in sorted(culprits)]
@@ -156,13 +158,17 @@ def _straying_columns(x: Tensor, low: np.ndarray, high: np.ndarray, kernels: typ
 
 def _count_outside(x: Tensor, columns: list[int], low: list[float], high: list[float]) -> int:
     count = 0
-    for chunk in x.split(max(CHUNK_VALUES // x.shape[1], 4096) if x.is_cpu else 2**24):
+    for chunk in _blocks(x, CHUNK_VALUES):
         values: Any = chunk.numpy() if chunk.is_cpu else chunk  # NumPy compares several times faster
         outside: Any = False
         for at in columns:
             outside = outside | (values[:, at] < low[at]) | (values[:, at] > high[at])
         count += int(np.count_nonzero(outside) if chunk.is_cpu else outside.sum())
     return count
+
+
+def _blocks(x: Tensor, values: int) -> tuple[Tensor, ...]:
+    return x.split(max((values if x.is_cpu else 2**26) // x.shape[1], 4096))
 
 
 def _like(x: Any, result: "Result", batches: Iterable[Tensor]) -> Any:

@@ -77,8 +77,8 @@ class Result(Figures):
 
     @property
     def readable(self) -> Equation:
-        ranges = (np.array(each) for each in (self.input_low, self.input_high, self.target_deviation))
-        return Equation.of(self.model, self.expansion, *ranges)
+        """The equation, before it is set as text or LaTeX."""
+        return Equation.of(self.model, self.expansion, *self._ranges)
 
     def plot(self, x: Any, y: Any) -> "Figure":
         """A picture of the fit beside these rows."""
@@ -153,8 +153,7 @@ class Result(Figures):
     def to_numpy(self) -> np.polynomial.Polynomial | list[np.polynomial.Polynomial]:
         """For one input: NumPy's polynomial, or a list of them for several targets."""
         self._require_plain_curve("to_numpy")
-        low, high = self.input_low[0], self.input_high[0]
-        series = [to_numpy(self.model, low, high, target) for target in range(self.model.targets)]
+        series = to_numpy(self.model, *self._ranges)
         return series[0] if len(series) == 1 else series
 
     def derivative(self, x: Any, order: int = 1) -> Any:
@@ -162,11 +161,14 @@ class Result(Figures):
         self._require_plain_curve("derivative")
         return prediction.differentiate(self, x, order)
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the model and its figures, atomically, into the folder `path`. Returns the file."""
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
+        """Write the model and its figures, atomically, into the folder `path`. Returns the file.
+
+        It replaces an earlier save, but a run's model or another program's file only with `overwrite`.
+        """
         from polytorch.storage import save
 
-        return save(self, Path(path))
+        return save(self, Path(path), overwrite)
 
     def to_dict(self) -> dict[str, Any]:
         """The figures and coefficients as plain JSON values, without the history."""
@@ -207,10 +209,16 @@ class Result(Figures):
 
     @property
     def _derived(self) -> "_Derived":
-        state = b"".join(values.cpu().numpy().tobytes() for values in self.model.state_dict().values())
+        state = b"".join(
+            values.cpu().double().numpy().tobytes() for values in self.model.state_dict().values()
+        )
         if self._cached is None or self._cached.state != state:
             self._cached = _Derived(state, expand(self.model))
         return self._cached
+
+    @property
+    def _ranges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return np.array(self.input_low), np.array(self.input_high), np.array(self.target_deviation)
 
     def _by_term(self, values: np.ndarray) -> ByTerm:
         rows = values[:, 0] if values.shape[1] == 1 else values

@@ -9,24 +9,36 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
+from polytorch.analysis.evidence import Evidence
 from polytorch.atomic import write_atomically
 from polytorch.data.schema import Column, Schema
 from polytorch.errors import InputError
 from polytorch.figures import Figures
+from polytorch.kernels.basis import Scales
 from polytorch.model.polynomial import Polynomial
 from polytorch.result import Result
 from polytorch.settings import FitSettings
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.safetensors"
+EVIDENCE = "inference."  # begins the names of the tensors that are not the module's
 
 
-def save(result: Result, path: Path) -> Path:
+def save(result: Result, path: Path, overwrite: bool = False) -> Path:
+    path = path.expanduser()
     file = path if path.suffix == ".safetensors" else path / MODEL_FILE
+    if file.parent.is_file():
+        raise InputError(
+            f"{file.parent} is a file; save into a folder, or under a name that ends in .safetensors"
+        )
     model = result.model
-    tensors = {name: values.cpu().contiguous() for name, values in model.state_dict().items()}
+    state = model.state_dict() | _evidence_tensors(result.evidence)
+    tensors = {
+        name: values.cpu().clone(memory_format=torch.contiguous_format) for name, values in state.items()
+    }
     text = json.dumps(
         {
             "model": {"inputs": model.inputs, "targets": model.targets}
@@ -37,6 +49,10 @@ def save(result: Result, path: Path) -> Path:
         }
     )
     header = {"format_version": str(FORMAT_VERSION), "polytorch": text, "sha256": _digest(tensors, text)}
+    if result.run is not None and (result.run / MODEL_FILE).resolve() == file.resolve():
+        header["run"] = "true"
+    if not overwrite:
+        _protect(file, header)
     file.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(file, safetensors.torch.save(tensors, header))
     return file
@@ -44,13 +60,9 @@ def save(result: Result, path: Path) -> Path:
 
 def load(path: str | os.PathLike[str]) -> Result:
     """Open a saved result or a run's folder. The folder of a name, with no number, means its latest run."""
-    file = _find(Path(path))
-    try:
-        with safetensors.safe_open(file, "pt") as saved:
-            header = saved.metadata() or {}
-            tensors = {name: saved.get_tensor(name).clone() for name in saved.keys()}  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise InputError(f"{file} is damaged, or is not a saved model ({error})") from None
+    if (file := _find(Path(path).expanduser())) is None:
+        raise InputError(f"there is no saved model at {path}")
+    header = _header(file)
     version = header.get("format_version", "")
     if "polytorch" not in header or not version.isdecimal():
         raise InputError(f"{file} is damaged, or was not saved by polytorch")
@@ -58,37 +70,86 @@ def load(path: str | os.PathLike[str]) -> Result:
         raise InputError(
             f"{file} has format version {version}, newer than {FORMAT_VERSION}; upgrade polytorch"
         )
-    if header.get("sha256") != _digest(tensors, header["polytorch"]):
-        raise InputError(f"{file} is damaged: its contents do not match their checksum")
-    return _restore(
-        json.loads(header["polytorch"]), tensors, file.parent if file.parent.name.isdecimal() else None
-    )
+    try:
+        tensors = safetensors.torch.load(file.read_bytes())
+        if header.get("sha256") == _digest(tensors, header["polytorch"]):
+            return _restore(
+                json.loads(header["polytorch"]), tensors, file.parent if "run" in header else None
+            )
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{file} is damaged: its contents are not those of a saved model") from error
+    raise InputError(f"{file} is damaged: its contents do not match their checksum")
+
+
+def _protect(file: Path, header: dict[str, str]) -> None:
+    """A save may replace an earlier save, but never another program's file, nor replace or hide a run's."""
+    advice = "save somewhere else, or pass overwrite=True"
+    current = _find(file.parent) if file.name == MODEL_FILE else file
+    if current is None or not current.is_file():
+        return
+    earlier = _header(current)
+    if current == file and "polytorch" not in earlier:
+        raise InputError(f"{file} exists, and is not a model that polytorch can read; {advice}")
+    if "run" in earlier and current != file:
+        raise InputError(f"{file.parent} holds numbered runs, which a model there would hide; {advice}")
+    if "run" in earlier and earlier != header:
+        raise InputError(f"{file} is the model of a run; {advice}")
+
+
+def _header(file: Path) -> dict[str, str]:
+    """Empty if this is not a whole safetensors file."""
+    try:
+        with safetensors.safe_open(file, "pt") as saved:
+            return saved.metadata() or {}
+    except safetensors.SafetensorError:
+        return {}
+
+
+def _find(path: Path) -> Path | None:
+    numbered = [each for each in path.glob("*") if each.name.isdecimal()]
+    folders = [path, *sorted(numbered, key=lambda each: -int(each.name))]
+    return next(filter(Path.is_file, [path, *(folder / MODEL_FILE for folder in folders)]), None)
+
+
+def _evidence_tensors(evidence: Evidence | None) -> dict[str, Tensor]:
+    if evidence is None:
+        return {}
+    values = vars(evidence) | evidence.scales._asdict()
+    del values["scales"]
+    return {EVIDENCE + name: torch.as_tensor(value, dtype=torch.float64) for name, value in values.items()}
 
 
 def _restore(saved: dict[str, Any], tensors: dict[str, Tensor], run: Path | None) -> Result:
     model = Polynomial(**saved["model"]).to(tensors["weight"].dtype)
-    model.load_state_dict(tensors)
-    columns = {
-        side: tuple(Column(**column) for column in saved["schema"][side]) for side in ("inputs", "targets")
+    model.load_state_dict({name: values for name, values in tensors.items() if not name.startswith(EVIDENCE)})
+
+    evidence = None
+    parts: dict[str, Any] = {
+        name.removeprefix(EVIDENCE): values if values.dim() else float(values)
+        for name, values in tensors.items()
+        if name.startswith(EVIDENCE)
     }
-    schema = Schema(**saved["schema"] | columns)
+    if parts:
+        scales = Scales(*(parts.pop(name) for name in Scales._fields))
+        evidence = Evidence(scales, **parts)
+
+    # JSON has neither tuples nor integer keys.
+    schema, figures = saved["schema"], saved["figures"]
+    schema["missing_values"] = tuple(schema["missing_values"])
+    for side in ("inputs", "targets"):
+        schema[side] = tuple(Column(**column) for column in schema[side])
+    for name in ("degree_errors", "degree_error_spreads"):
+        figures[name] = {int(degree): value for degree, value in figures[name].items()}
+    settings = FitSettings.parse(saved["settings"])
     return Result(
-        model=model, schema=schema, settings=FitSettings.parse(saved["settings"]), run=run, **saved["figures"]
+        model=model, schema=Schema(**schema), settings=settings, run=run, evidence=evidence, **figures
     )
-
-
-def _find(path: Path) -> Path:
-    if path.is_file():
-        return path
-    numbered = sorted(
-        (each for each in path.glob("*") if each.name.isdecimal()), key=lambda each: -int(each.name)
-    )
-    for folder in (path, *numbered):
-        if (folder / MODEL_FILE).is_file():
-            return folder / MODEL_FILE
-    raise InputError(f"there is no saved model at {path}")
 
 
 def _digest(tensors: dict[str, Tensor], text: str) -> str:
     """safetensors notices a cut-off file but not a changed byte, which would be a silently wrong model."""
-    return hashlib.sha256(text.encode() + safetensors.torch.save(tensors)).hexdigest()
+    digest = hashlib.sha256(text.encode())
+    for name, values in sorted(tensors.items()):
+        digest.update(f"{name}{list(values.shape)}".encode())
+        digest.update(values.double().numpy().astype("<f8").tobytes())
+    return digest.hexdigest()

@@ -94,7 +94,7 @@ def _numbers(values: np.ndarray, digits: int) -> list[str]:
 
 def _table(columns: dict[str, list[str]]) -> str:
     """The first column to the left, and the others to the right."""
-    padded = []
+    padded: list[list[str]] = []
     for title, cells in columns.items():
         width = max(map(len, [title, *cells]))
         padded.append([cell.rjust(width) if padded else cell.ljust(width) for cell in (title, *cells)])

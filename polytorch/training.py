@@ -95,7 +95,8 @@ def _why_not_check(problem: Problem) -> str | None:
         return f"not checked: the closed form is limited to {MAX_FACTORED_TERMS:,} terms"
     seconds = expected_seconds(problem.survey.rows, problem.size, problem.device)
     if seconds > CHECK_SECONDS:
-        return f"not checked: the closed form would take about {seconds / 60:.0f} min; ask with check=true or --check"
+        cost = f"the closed form would take about {seconds / 60:.0f} min"
+        return f"not checked: {cost}; ask with check=true or --check"
     return None
 
 

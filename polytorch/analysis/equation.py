@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from polytorch.data.schema import Column, Schema
+from polytorch.errors import InputError
 from polytorch.model.polynomial import Polynomial
 from polytorch.model.powers import exact_coefficients
 
@@ -27,11 +28,12 @@ class Expansion:
     coefficients: Array  # (terms, targets)
     origin: Array  # (inputs,)
 
-    def sizes(self, low: Array, high: Array) -> Array:
-        """(terms, targets): the largest value of each term between these inputs."""
+    def sizes(self, low: Array, high: Array, spread: Array) -> Array:
+        """(terms, targets): the largest value of each term between these inputs, over the target's spread."""
+        spread = np.where(spread > 0, spread, np.maximum(abs(self.coefficients[0]), 1e-300))
         reach = np.maximum(abs(low - self.origin), abs(high - self.origin))
         with np.errstate(over="ignore", invalid="ignore"):
-            sizes = np.prod(reach**self.powers, axis=1)[:, None] * abs(self.coefficients)
+            sizes = np.prod(reach**self.powers, axis=1)[:, None] * abs(self.coefficients) / spread
         return np.where(np.isnan(sizes), np.inf, sizes)
 
 
@@ -53,16 +55,15 @@ class Equation:
 
     @classmethod
     def of(cls, model: Polynomial, plain: Expansion, low: Array, high: Array, spread: Array) -> "Equation":
-        """In plain powers if they do not cancel; otherwise around round numbers in the middle of the range."""
-        spread = np.where(spread > 0, spread, model.target_scale.cpu().numpy())
-        equation = cls(plain, plain.sizes(low, high) / spread)
+        """In plain powers if they do not cancel; otherwise around round numbers mid-range."""
+        equation = cls(plain, plain.sizes(low, high, spread))
         if equation.cancellation <= SHIFT_ABOVE:
             return equation
         step = 10 ** np.floor(np.log10(np.where(high > low, (high - low) / 4, 1)))
         middle = np.array([float(f"{value:.15g}") for value in np.round((low + high) / 2 / step) * step])
         shifted = expand(model, middle)
         return min(
-            equation, cls(shifted, shifted.sizes(low, high) / spread), key=lambda each: each.cancellation
+            equation, cls(shifted, shifted.sizes(low, high, spread)), key=lambda each: each.cancellation
         )
 
     @property
@@ -72,6 +73,10 @@ class Equation:
     @property
     def faithful(self) -> bool:
         return self.cancellation <= UNFAITHFUL_ABOVE
+
+    def require_faithful(self) -> None:
+        if not self.faithful:
+            raise InputError("float64 cannot hold this model as a sum of powers; export python or c")
 
     def terms(self, target: int) -> list[tuple[str, NDArray[np.int8]]]:
         """The signed digits of each coefficient worth showing, with its powers."""

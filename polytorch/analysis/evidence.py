@@ -16,7 +16,7 @@ from polytorch.solvers.factor import Cholesky, Factor, Spectral, cholesky, chunk
 from polytorch.solvers.problem import Problem, Solution
 
 AUTO_TERMS = 1_000  # `inference: auto` keeps no larger matrix than this squared, which is 8 MB
-CHEAP_WORK = 300_000  # rows × terms for which one more pass takes about a millisecond
+CHEAP_WORK = 100_000  # rows × terms for which one more pass takes under a millisecond
 NEAR_OPTIMUM = 0.1  # in standard errors
 PROBES = 4
 CPU = torch.device("cpu")
@@ -46,8 +46,11 @@ def obstacle(settings: FitSettings, rows: int, rank: int, gap: float) -> str | N
         return f"{rows} rows and {rank} terms leave no degrees of freedom for the noise; lower degree"
     # No coefficient is further from the optimum than this many of its standard errors.
     if gap > 1e-6 and gap * math.sqrt(rows - rank) > NEAR_OPTIMUM:
-        advice = "use optimizer: conjugate" if settings.optimizer != "conjugate" else "let it converge"
-        return f"the formulas hold at the optimum, and this fit's gap may be {gap:.2g}; {advice}"
+        advice = (
+            "make it converge to 1e-6" if settings.optimizer == "conjugate" else "use optimizer: conjugate"
+        )
+        size = f"its gap may be {gap:.2g}" if math.isfinite(gap) else "it is precision-limited"
+        return f"the formulas hold at the optimum, which this fit may have missed ({size}); {advice}"
     return None
 
 
@@ -61,7 +64,7 @@ def gather_evidence(
     if not wanted or obstacle(settings, rows, solution.rank, solution.gap_estimate):
         return None
 
-    error = 1e-12 if rows * size**2 < SMALL_WORK else 1e-6  # on small data the last digits cost nothing
+    error = 1e-11 if rows * size**2 < SMALL_WORK else 1e-6  # on small data the last digits cost nothing
     if factor is None:
         products = gram(_design(problem, kernels), problem.total_squares.new_zeros(size, size))
         factor = cholesky(problem.data.workers.sum(products), error) or _by_qr(problem, kernels)

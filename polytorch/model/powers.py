@@ -49,7 +49,7 @@ def _expand(
         # Rewriting the earlier inputs first leaves each later one in terms of unmixed inputs only.
         for column in inputs:
             values = _substitute(terms, values, column, np.diag(_powers(mixing[column, column], len(shift))))
-            for other in np.flatnonzero(mixing[column, :column]):
+            for other in np.flatnonzero(mixing[column, :column]).tolist():
                 values = _shear(terms, values, column, other, mixing[column, other] / mixing[column, column])
     offset, stretch = (center - number(origin)) / number(unit), scale * number(unit)
     for column in inputs:
@@ -105,7 +105,7 @@ def _index(terms: Terms) -> dict[bytes, int]:
 
 
 def _moves(terms: Terms, column: int, other: int | None) -> tuple[Array, Array]:
-    """The terms that hold `column`, and for every term the one with a power less of it and one more of `other`."""
+    """The terms that hold `column`, and where each goes with a power less of it and one more of `other`."""
     sources = np.flatnonzero(terms.powers[:, column])
     powers = terms.powers[sources]
     powers[:, column] -= 1

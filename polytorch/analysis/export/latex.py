@@ -4,7 +4,6 @@ import numpy as np
 
 from polytorch.analysis.equation import Equation, as_sum
 from polytorch.data.schema import Column, Schema
-from polytorch.errors import InputError
 
 TERMS_PER_LINE = 3
 ESCAPES = str.maketrans(
@@ -22,8 +21,7 @@ ESCAPES = str.maketrans(
 
 def latex(equation: Equation, schema: Schema) -> str:
     """An `align*` environment, which needs the package amsmath."""
-    if not equation.faithful:
-        raise InputError("this model's powers cancel too many digits for an equation; export python or c")
+    equation.require_faithful()
     variables = equation.shifted([_symbol(column) for column in schema.inputs])
     lines = []
     for target, column in enumerate(schema.targets):

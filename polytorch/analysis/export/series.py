@@ -4,21 +4,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.analysis.equation import CPU
+from polytorch.analysis.equation import CPU, Array, Equation, Expansion
 from polytorch.model.polynomial import Polynomial
 from polytorch.model.powers import exact_coefficients
 
 
-def to_numpy(model: Polynomial, low: float, high: float, target: int) -> np.polynomial.Polynomial:
-    """In a variable that maps the fitted range into [-1, 1], as `Polynomial.fit` would give it."""
+def to_numpy(model: Polynomial, low: Array, high: Array, spread: Array) -> list[np.polynomial.Polynomial]:
+    """One per target, with a domain that about covers the fitted range, so its powers do not cancel."""
     # NumPy maps by a product and a sum, which lose no digit of a timestamp if the unit is a power of two
     # and the middle has few digits.
-    half = (high - low) / 2 or max(abs(low), 1.0)
-    unit = 2.0 ** np.ceil(np.log2(half))
+    unit = 2.0 ** np.ceil(np.log2(np.where(high > low, (high - low) / 2, np.maximum(abs(low), 1))))
     middle = np.round((low + high) / 2 / unit * 64) / 64 * unit
-    weights = model.stacked_weights().cpu().numpy()
-    coefficients = exact_coefficients(model.basis(CPU), weights, np.array([middle]), np.array([unit]))
-    return np.polynomial.Polynomial(coefficients[:, target], domain=[middle - unit, middle + unit])
+    coefficients = exact_coefficients(model.basis(CPU), model.stacked_weights().cpu().numpy(), middle, unit)
+    mapped = Expansion(model.terms.powers, coefficients, middle / unit)
+    Equation(mapped, mapped.sizes(low / unit, high / unit, spread)).require_faithful()
+    domain = np.concatenate([middle - unit, middle + unit])
+    return [np.polynomial.Polynomial(values, domain) for values in coefficients.T]
 
 
 def derivative(model: Polynomial, x: Tensor, order: int) -> Tensor:
