@@ -11,6 +11,5 @@ train:
   optimizer: sgd
   precondition: none
   batch_size: 64
-  learning_rate: 0.005
   momentum: 0.9
   epochs: 20

@@ -12,9 +12,9 @@ train:
 sweep:
   train:
     - {optimizer: conjugate}
-    - {optimizer: sgd, batch_size: 64}
+    - {optimizer: sgd, batch_size: 128}
     - {optimizer: sgd, batch_size: 1024}
     - {optimizer: sgd, batch_size: 16384}
-    - {optimizer: adam, batch_size: 64}
+    - {optimizer: adam, batch_size: 128}
     - {optimizer: adam, batch_size: 1024}
     - {optimizer: adam, batch_size: 16384}

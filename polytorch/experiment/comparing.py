@@ -16,15 +16,24 @@ from pydantic_core import to_json
 
 from polytorch.atomic import write_atomically
 from polytorch.errors import ConvergenceWarning, DivergedError, InputError, PolytorchError, warn
-from polytorch.experiment.comparison import FIGURES, Comparison, Record, as_text, pooled, short_names
+from polytorch.experiment.comparison import (
+    FIGURES,
+    MEASURES,
+    Comparison,
+    Record,
+    as_text,
+    pooled,
+    short_names,
+)
 from polytorch.experiment.config import CONFIG_FILE, Config, ConfigSource, data_files
 from polytorch.experiment.documents import write_document
 from polytorch.experiment.folders import METRICS_FILE, claim_folder, folder_name, numbered_folders, write_json
 from polytorch.experiment.peer_trials import Skipped
 from polytorch.experiment.sweep import Sweep, Trial, TrialConfig, load_sweep
-from polytorch.experiment.tape import Tape, TrialLogger
+from polytorch.experiment.tape import Tape
 from polytorch.experiment.workbench import Workbench, data_key
 from polytorch.report.comparison import comparison_figure
+from polytorch.report.tensorboard import TensorBoardLogger
 
 FAILURES: dict[type[Exception], str] = {DivergedError: "diverged", Skipped: "skipped"}
 LOCK_FILE = ".lock"
@@ -137,9 +146,10 @@ def _run_trial(trial: Trial, bench: Workbench, place: Path) -> None:
     if result is not None and isinstance(trial.config, Config):
         trial.config.save(place)
         replace(result, run=place).save(place)
-    with closing(TrialLogger(place, trial.settings, tape)) as logger:
+    with closing(TensorBoardLogger(place, trial.settings)) as logger:
+        tape.replay(logger)
         settings = trial.config.fit_settings().model_dump() if isinstance(trial.config, Config) else {}
-        logger.conclude(settings, record["status"], {name: pooled(record, name) for name in FIGURES[3:]})
+        logger.conclude(settings, record["status"], {name: pooled(record, name) for name in MEASURES})
     write_json(place / METRICS_FILE, record)
 
 

@@ -13,10 +13,11 @@ from typing import Any
 
 Record = dict[str, Any]
 
-FIGURES = (
-    *("rows", "terms", "degree", "rmse", "validation_rmse", "true_rmse", "r2", "validation_r2"),
+MEASURES = (
+    *("rmse", "validation_rmse", "true_rmse", "r2", "validation_r2"),
     *("gap", "passes", "seconds", "peak_memory_mb"),
 )
+FIGURES = ("rows", "terms", "degree", *MEASURES)
 """The numbers that every trial has, if only as None."""
 
 WIDTH, WIDEST_SETTING = 100, 24

@@ -10,19 +10,47 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import ScalarNode
+from ruamel.yaml.representer import RoundTripRepresenter
 
 from polytorch.atomic import write_atomically
 from polytorch.errors import InputError
 
+TAG = "tag:yaml.org,2002:"
 MAX_BYTES = 200_000
 MAX_VALUES = 100_000  # with aliases written out
 
 
+class _Spelled(float):
+    """A number that keeps its spelling, since 007 and 1.10 can be names too."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
 class _Constructor(SafeConstructor):
-    """YAML 1.2 has no dates, so a run called 2024-03-01 is text."""
+    def construct_number(self, node: ScalarNode) -> int | float:
+        number = self.construct_yaml_int(node) if node.tag == f"{TAG}int" else self.construct_yaml_float(node)
+        if str(number) == node.value:
+            return number
+        spelled = _Spelled(number)
+        spelled.text = node.value
+        return spelled
 
 
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+class _Representer(RoundTripRepresenter):
+    def represent_spelled(self, number: _Spelled) -> ScalarNode:
+        return self.represent_scalar(
+            self.dumper.resolver.resolve(ScalarNode, number.text, (True, False)), number.text
+        )
+
+
+_Constructor.add_constructor(f"{TAG}int", _Constructor.construct_number)
+_Constructor.add_constructor(f"{TAG}float", _Constructor.construct_number)
+_Constructor.add_constructor(f"{TAG}timestamp", _Constructor.construct_yaml_str)  # YAML 1.2 has no dates
+_Representer.add_representer(_Spelled, _Representer.represent_spelled)
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -41,7 +69,7 @@ def read_document(path: Path) -> dict[str, Any]:
 
 def write_document(path: Path, values: Mapping[str, Any]) -> None:
     yaml, text = YAML(pure=True), io.BytesIO()
-    yaml.width = MAX_BYTES
+    yaml.Representer, yaml.width = _Representer, MAX_BYTES
     yaml.dump(values, text)
     write_atomically(path, text.getvalue())
 
@@ -86,7 +114,7 @@ def _parse(content: bytes | str, label: str) -> Any:
         values = yaml.load(content)
     except MarkedYAMLError as error:
         raise InputError(f"{label}, line {error.problem_mark.line + 1}: {_explain(error)}") from None
-    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+    except (YAMLError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise InputError(f"{label} is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
     pending = [values]
     for value in pending:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
+from operator import getitem
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -151,6 +152,6 @@ def _trial(number: int, point: dict[str, Any], config: TrialConfig | InputError,
     if isinstance(config, InputError):
         return Trial(number, point | {"seed": point.get("seed")}, config)
     config = config.model_copy(update={"seed": config.seed + repeat})
-    values = config.model_dump(mode="json") | {"solver": config.solver}
+    values: Any = config.model_dump(mode="json") | {"solver": config.solver}
     keys = filter(config.heeds, [*point, "seed"])
-    return Trial(number, {key: reduce(dict.__getitem__, key.split("."), values) for key in keys}, config)
+    return Trial(number, {key: reduce(getitem, key.split("."), values) for key in keys}, config)
