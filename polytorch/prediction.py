@@ -152,7 +152,7 @@ def _straying_columns(x: Tensor, low: np.ndarray, high: np.ndarray, kernels: typ
         kernels.summarise(x, None, x.new_zeros(len(low), dtype=torch.float64)).cpu().numpy()
     )
     for at in np.flatnonzero(np.isnan(total)):  # a NaN hides the extremes
-        least[at], most[at] = x[:, at].nan_to_num((low[at] + high[at]) / 2).aminmax()
+        least[at], most[at] = map(float, x[:, at].nan_to_num((low[at] + high[at]) / 2).aminmax())
     return np.flatnonzero((least < low) | (most > high)).tolist()
 
 

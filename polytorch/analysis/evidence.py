@@ -81,7 +81,7 @@ def gather_evidence(
         weights,
         root,
         _norms(problem, factor).cpu(),
-        root[:, :0] if factor.rank == size else _probes(problem, factor).cpu(),
+        root.new_empty(len(root), 0) if factor.rank == size else _probes(problem, factor).cpu(),
         problem.survey.total_weight,
         _log_weights(problem),
     )
