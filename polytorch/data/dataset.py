@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from polytorch.data.source import Filtered, Resident, Source
+from polytorch.data.source import BATCH_BYTES, Filtered, Resident, Source
+from polytorch.data.transfer import Mover, hold
 from polytorch.data.workers import Workers
 from polytorch.kernels.rows import Rows
 
@@ -32,6 +33,7 @@ class Dataset:
     workers: Workers = field(default_factory=Workers)
     progress: Progress = field(default_factory=Progress)
     rows_read: int = 0  # by this worker, samples included
+    move: Mover = field(default_factory=Mover)
 
     @classmethod
     def of(
@@ -46,15 +48,13 @@ class Dataset:
         return cls(source, range(start, stop), device, workers, progress or Progress())
 
     def read(self, start: int, stop: int) -> Rows:
-        rows = self.source.read(start, stop).to(self.device)
+        rows = self.move(self.source.read(start, stop), self.device)
         self.rows_read += len(rows)
         return rows
 
     def batches(self, activity: str, most: int | None = None) -> Iterator[Rows]:
         """One pass over this worker's rows, in batches of at least one and at most `most` rows."""
-        size = self.source.batch_rows
-        if most is not None and self.source.resident:
-            size = most
+        size = most if most is not None and self._in_place else self._batch_rows
         self.progress.begin(activity, len(self.share))
         for start in self.share[::size]:
             stop = min(start + size, self.share.stop)
@@ -66,13 +66,27 @@ class Dataset:
 
     def cached(self) -> "Dataset":
         """The same rows held on the device, if they are small enough; otherwise this data set."""
-        if self.source.resident and self.source.device == self.device:
+        if self._in_place:
             return self
-        if len(self.share) * self.source.row_bytes > CACHE_BYTES:
+        size, rows = self._batch_rows, None
+        parts = (
+            self.move(self.source.read(start, min(start + size, self.share.stop)), self.device)
+            for start in self.share[::size] or [self.share.start]
+        )
+        if self.device.type == "cuda":
+            rows = hold(parts, len(self.share), self.device)
+        elif len(self.share) * self.source.row_bytes <= CACHE_BYTES:
+            rows = Rows.join(list(parts))
+        if rows is None:
             return self
-        starts = self.share[:: self.source.batch_rows] or [self.share.start]
-        parts = [
-            self.source.read(start, min(start + self.source.batch_rows, self.share.stop)) for start in starts
-        ]
-        rows = Rows.join(parts).to(self.device)
         return replace(self, source=Resident(rows, self.source.schema), share=range(len(rows)))
+
+    @property
+    def _in_place(self) -> bool:
+        return self.source.resident and self.source.device == self.device
+
+    @property
+    def _batch_rows(self) -> int:
+        if self.source.resident and not self._in_place:  # free to read, but not to move
+            return max(BATCH_BYTES // self.source.row_bytes, 1)
+        return self.source.batch_rows

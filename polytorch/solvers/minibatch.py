@@ -1,7 +1,7 @@
 """`sgd` and `adam`: shuffled mini-batches, a schedule, and early stopping."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from polytorch.solvers.monitor import Monitor
 from polytorch.solvers.objective import Objective
 from polytorch.solvers.preconditioner import Preconditioning
 from polytorch.solvers.problem import Solution, Status
+from polytorch.solvers.replay import Replayed
 from polytorch.solvers.updates import UPDATES
 
 DEFAULT_STEPS = 2_000
@@ -49,12 +50,17 @@ class MiniBatch:
         per_epoch = -(-rows // self._batch_rows)
         self._epochs = settings.epochs or max(settings.max_epochs, DEFAULT_STEPS // per_epoch)
         self._steps = self._epochs * per_epoch
+        # Every row counts the same, so a short last batch takes a shorter step.
+        factors = [rows / self._batch_rows, 2 / self._root**2 if self._plain else 2 / self._root]
+        self._to_all_rows, self._to_mean = self._problem.total_squares.new_tensor(factors)
 
     def descend(self, weights: Tensor) -> Solution:
         problem, settings = self._problem, self._settings
         gauge = Gauge(self._objective, self._preconditioner, settings.target_gap)
         self._start = weights
         self._objective.update_threshold(weights)
+        self._huber, self._step_rate = self._objective.huber, weights.new_zeros(())
+        take_step = Replayed(self._take_step) if weights.is_cuda else self._take_step
         self._update = UPDATES[settings.optimizer](
             self._factor.to_whitened(weights).zero_(), settings.momentum
         )
@@ -68,10 +74,12 @@ class MiniBatch:
         best, best_loss, best_epoch = None, math.inf, 0
         for epoch in range(self._epochs):
             for batch in self._batches(np.random.default_rng([shuffle_seed, epoch])):
-                self._train_on(batch)
+                self._train_on(batch, take_step)
 
             weights = self._weights()
             self._objective.update_threshold(weights)
+            if self._huber is not None and self._objective.huber is not None:
+                self._huber.copy_(self._objective.huber)
             slope = self._objective.on_all(weights, self._dtype)
             self._require_sane(slope.loss)
             reading = gauge.read(weights, slope, self._dtype)
@@ -102,21 +110,25 @@ class MiniBatch:
             left = [rows[whole:]]
         yield from (rows for rows in left if len(rows))
 
-    def _train_on(self, batch: Rows) -> None:
-        problem, objective = self._problem, self._objective
-        weights, learning_rate = self._weights(), self._learning_rate()
-        sums = objective.kernels.gradient(batch, problem.expand(weights), self._dtype, objective.huber)
-        # Every row counts the same, so a short last batch takes a shorter step.
-        slope = objective.slope(sums.mul_(problem.survey.rows / self._batch_rows), weights)
-        gradient = slope.gradient if self._plain else self._factor.to_whitened(slope.gradient)
+    def _train_on(self, batch: Rows, take_step: Callable[[Rows], tuple[Tensor, Tensor]]) -> None:
+        learning_rate = self._learning_rate()
         self._step += 1
-        scale = 2 / self._root**2 if self._plain else 2 / self._root
-        self._update.apply(gradient.mul_(scale), self._update.corrected(learning_rate, self._step))
+        self._step_rate.fill_(self._update.corrected(learning_rate, self._step))
+        weights, loss = take_step(batch)
         if self._step >= self._next_record:
-            loss = slope.loss * (self._batch_rows / len(batch))
+            loss = loss * (self._batch_rows / len(batch))
             self._require_sane(loss, 1e6)
-            self._monitor.record(weights, loss, len(batch), learning_rate, step=self._step - 1)
+            self._monitor.record(weights.clone(), loss, len(batch), learning_rate, step=self._step - 1)
             self._next_record += max(min(self._step // 4, self._steps // RECORDS), 1)
+
+    def _take_step(self, batch: Rows) -> tuple[Tensor, Tensor]:
+        """The weights before the step, and their loss. A GPU replays this, so state changes in place."""
+        problem, objective, weights = self._problem, self._objective, self._weights()
+        sums = objective.kernels.gradient(batch, problem.expand(weights), self._dtype, self._huber)
+        slope = objective.slope(sums.mul_(self._to_all_rows), weights)
+        gradient = slope.gradient if self._plain else self._factor.to_whitened(slope.gradient)
+        self._update.apply(gradient.mul_(self._to_mean), self._step_rate)
+        return weights, slope.loss
 
     def _weights(self) -> Tensor:
         position = self._update.position

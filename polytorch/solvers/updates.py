@@ -15,8 +15,8 @@ class Update(ABC):
         self.velocity = torch.zeros_like(position)
 
     @abstractmethod
-    def apply(self, gradient: Tensor, rate: float) -> None:
-        """`rate` comes from `corrected`."""
+    def apply(self, gradient: Tensor, rate: Tensor) -> None:
+        """`rate` holds the value from `corrected`; a recorded step would freeze a plain number."""
 
     def corrected(self, learning_rate: float, step: int) -> float:
         """The rate to apply at this step, counted from 1."""
@@ -33,9 +33,9 @@ class Update(ABC):
 
 
 class Sgd(Update):
-    def apply(self, gradient: Tensor, rate: float) -> None:
+    def apply(self, gradient: Tensor, rate: Tensor) -> None:
         torch.add(gradient, self.velocity, alpha=self.momentum, out=self.velocity)
-        self.position.sub_(self.velocity, alpha=rate)
+        self.position.addcmul_(self.velocity, rate, value=-1)
 
     def default_rate(
         self, steps: int, batch_rows: int, lowest: float, highest: float, longest_row: float
@@ -51,10 +51,10 @@ class Adam(Update):
         super().__init__(position, momentum)
         self.squares = torch.zeros_like(position)
 
-    def apply(self, gradient: Tensor, rate: float) -> None:
+    def apply(self, gradient: Tensor, rate: Tensor) -> None:
         self.velocity.lerp_(gradient, 1 - self.momentum)
         self.squares.mul_(self.DECAY).addcmul_(gradient, gradient, value=1 - self.DECAY)
-        self.position.addcdiv_(self.velocity, self.squares.sqrt().add_(self.EPSILON), value=-rate)
+        self.position.addcdiv_(self.velocity * rate, self.squares.sqrt().add_(self.EPSILON), value=-1)
 
     def corrected(self, learning_rate: float, step: int) -> float:
         return learning_rate * math.sqrt(1 - self.DECAY**step) / (1 - self.momentum**step)
