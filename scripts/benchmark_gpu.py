@@ -62,7 +62,7 @@ def draw(workload: Workload, device: torch.device) -> tuple[Tensor, Tensor]:
     x = empty(workload.rows, workload.inputs).uniform_(-1, 1, generator=generator)
     if workload.correlated:
         x += empty(workload.rows, 1).uniform_(-0.8, 0.8, generator=generator)
-    return x, x.mean(1).mul_(3).sin_().add_(empty(workload.rows).normal_(0, 0.1, generator=generator))
+    return x, x.sum(1).mul_(2).sin_().add_(empty(workload.rows).normal_(0, 0.1, generator=generator))
 
 
 def timed(work: Callable[[], Any], device: torch.device, repeats: int) -> tuple[Any, Record]:
