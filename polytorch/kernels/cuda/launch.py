@@ -71,14 +71,14 @@ class TritonKernels(Kernels):
 
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         if (method := self._method) is None:
-            return super().evaluate(x, weights)  # in float64, which no global setting turns into TF32
+            return super().evaluate(x, weights, dtype)
         return method.run(lambda: method.predict(x, method.to_cells(weights, dtype)).double().T)
 
     def gradient(
         self, rows: Rows, weights: Tensor, dtype: torch.dtype = torch.float64, huber: Tensor | None = None
     ) -> Tensor:
         if (method := self._method) is None or not len(rows):
-            return super().gradient(rows, weights, torch.float64, huber)
+            return super().gradient(rows, weights, dtype, huber)
         cells, huber = method.to_cells(weights, dtype), None if huber is None else huber.contiguous()
 
         def add_up() -> Tensor:
