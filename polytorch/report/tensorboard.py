@@ -183,7 +183,7 @@ def _log10(gap: float | None) -> float | None:
 
 
 def _histogram(weights: Tensor) -> list[Summary.Value]:
-    values = weights.detach().cpu().numpy().ravel()
+    values = weights.detach().cpu().double().numpy().ravel()
     values = np.sort(values[np.abs(values) < 1e150])  # a run may be about to diverge
     if not len(values):
         return []

@@ -17,7 +17,7 @@ Style = dict[str, Any]  # properties of a Matplotlib line
 ERRORS = {"rmse": "Training RMSE", "validation_rmse": "Validation RMSE", "true_rmse": "RMSE from the truth"}
 COSTS = {"gap": "Gap", "passes": "Passes", "seconds": "Seconds", "peak_memory_mb": "Peak memory (MB)"}
 PALETTE = [BLUE, ORANGE, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#7b4fa3", "#8c6d31", "#999999"]
-STROKES = [("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"), ((0, (6, 1, 1, 1, 1, 1)), "v")]
+STROKES = [("-", "o"), ("--", "s"), (":", "^"), ("-.", "D")]
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,17 @@ def numeric_key(entries: list[Entry], keys: Sequence[str]) -> str | None:
 
 
 def styles(entries: list[Entry], keys: Sequence[str]) -> dict[str, Style]:
-    """By each name over `keys`: a colour for one key, a word if there is one, and a stroke for the others."""
+    """By each name over `keys`: a colour for the first keys, words before numbers, and a stroke for the rest."""
     ranked = sorted(keys, key=lambda key: not any(isinstance(entry.values[key], str) for entry in entries))
+    split = 1
+    while len({entry.name(ranked[split:]) for entry in entries}) > len(STROKES):
+        split += 1
     colours: dict[str, int] = {}
     strokes: dict[str, int] = {}
     chosen = {}
     for entry in entries:
-        colour = colours.setdefault(entry.name(ranked[:1]), len(colours))
-        stroke = strokes.setdefault(entry.name(ranked[1:]), len(strokes)) + colour // len(PALETTE)
+        colour = colours.setdefault(entry.name(ranked[:split]), len(colours))
+        stroke = strokes.setdefault(entry.name(ranked[split:]), len(strokes)) + colour // len(PALETTE)
         dashes, marker = STROKES[stroke % len(STROKES)]
         chosen[entry.name(keys)] = {"color": PALETTE[colour % len(PALETTE)], "ls": dashes, "marker": marker}
     return chosen
