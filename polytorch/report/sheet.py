@@ -114,7 +114,7 @@ def _styled(axes: Axes) -> Axes:
     axes.spines[["left", "bottom"]].set_color(GREY)
     axes.set_axisbelow(True)
     axes.tick_params(labelsize=9, length=0, pad=4, gridOn=True, grid_color=FAINT)
-    axes.ticklabel_format(scilimits=(-4, 6), useMathText=False)
+    axes.ticklabel_format(scilimits=(-5, 6), useMathText=False)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(tick_count(axis), steps=[1, 2, 5, 10]))
         axis.get_offset_text().set_fontsize(8)

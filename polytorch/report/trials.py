@@ -74,7 +74,7 @@ def numeric_key(entries: list[Entry], keys: Sequence[str]) -> str | None:
 
 
 def styles(entries: list[Entry], keys: Sequence[str]) -> dict[str, Style]:
-    """By each name over `keys`: a colour for the first keys, words before numbers, and a stroke for the rest."""
+    """By name: a colour for the first keys, words before numbers, and a stroke for the rest."""
     ranked = sorted(keys, key=lambda key: not any(isinstance(entry.values[key], str) for entry in entries))
     split = 1
     while len({entry.name(ranked[split:]) for entry in entries}) > len(STROKES):
