@@ -194,6 +194,7 @@ def test_overrides_and_nested_keys():
         ({"sweep": {"output": ["a"]}}, "cannot be swept"),
         ({"sweep": {"seed": [1]}, "repeats": 2}, "varies the seed too"),
         ({"sweep": {"seed": [1]}, "data": {"path": "absent.csv", "target": "y"}}, "absent.csv"),
+        ({"sweep": {"data.synthetic.rows": [9, 10]}, "device": "cuda:99"}, "device is cuda:99"),
         ({}, "nothing to compare"),
     ],
 )

@@ -61,6 +61,7 @@ def test_files_saved_on_windows(read, encoding):
         (SINE + "model.degree: 3", "`degree` indented under `model:`"),
         (SINE + "model:\n\tdegree: 3", "line 4: YAML allows no tab"),
         (SINE + "model: {degree: 3", "line 3"),
+        ("seed:\xa01\n" + SINE, "no-break spaces"),
         (SINE + "train: {patience: 3}", "patience applies to sgd and adam"),
         (SINE + "sweep: {seed: [1]}", "polytorch compare"),
         (SINE + "name: !!python/name:os.getcwd", "line 3"),

@@ -2,11 +2,12 @@
 
 import json
 from enum import StrEnum
+from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option, Typer
+from typer import Argument, Exit, Option, Typer
 
 import polytorch
 from polytorch.cli.flags import given, with_flags
@@ -14,7 +15,6 @@ from polytorch.data.settings import DataSettings, ReadSettings
 from polytorch.errors import InputError, PolytorchError
 
 app = Typer(
-    help="Exact polynomial regression by gradient descent.",
     add_completion=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
@@ -39,6 +39,21 @@ class Language(StrEnum):
 class Kind(StrEnum):
     prediction = "prediction"
     confidence = "confidence"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"polytorch {version('polytorch-regression')}")
+        raise Exit
+
+
+@app.callback()
+def program(
+    _: Annotated[
+        bool, Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Exact polynomial regression by gradient descent."""
 
 
 @app.command()

@@ -81,7 +81,7 @@ def parse_override(override: str) -> tuple[str, Any]:
         raise InputError(f"{override!r} is not a setting; write section.key=value, such as model.degree=3")
     if re.fullmatch(r"""[+-]?[\w.][\w.+-]*|[\[{"'].*|""", text):
         with suppress(InputError):
-            return key, _parse(text, key)
+            return key, _parse(text.encode(errors="surrogateescape"), key)
     return key, text
 
 
@@ -107,13 +107,13 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _parse(content: bytes | str, label: str) -> Any:
+def _parse(content: bytes, label: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
     try:
         values = yaml.load(content)
     except MarkedYAMLError as error:
-        raise InputError(f"{label}, line {error.problem_mark.line + 1}: {_explain(error)}") from None
+        raise InputError(f"{label}, line {error.problem_mark.line + 1}: {_explain(error, content)}") from None
     except (YAMLError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise InputError(f"{label} is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
     pending = [values]
@@ -125,9 +125,11 @@ def _parse(content: bytes | str, label: str) -> Any:
     return values
 
 
-def _explain(error: MarkedYAMLError) -> str:
+def _explain(error: MarkedYAMLError, content: bytes) -> str:
     if isinstance(error, DuplicateKeyError):
         return f"{error.problem.partition(' with value')[0]}; give each key once"
     if "'\\t'" in error.problem:
         return "YAML allows no tab here; use spaces"
+    if "\N{NO-BREAK SPACE}".encode() in content:
+        return f"{error.problem}; replace the file's no-break spaces with ordinary ones"
     return f"{error.problem}; check the indentation and brackets, and quote text that has punctuation"

@@ -62,12 +62,12 @@ def _require_suitable(name: str, source: Source, settings: FitSettings) -> int:
     if not peer.available():
         raise Skipped(f"{peer.library} is not installed")
     if not isinstance(settings.degree, int):
-        raise Skipped(f"{name} needs one number as the degree")
+        raise Skipped("other libraries need one number as the degree")
     if len(source.schema.targets) > 1 or source.read(0, 1).weight is not None:
-        raise Skipped(f"{name} is compared only on one target, without weights")
+        raise Skipped("other libraries are compared only on one target, without weights")
     for key in PLAIN_ONLY:
         if getattr(settings, key) != FitSettings.model_fields[key].default:
-            raise Skipped(f"{name} is compared only on plain least squares, without `{key}`")
+            raise Skipped(f"other libraries are compared only on plain least squares, without `{key}`")
     rows = round(source.span * (1 - settings.validation))
     needed = peer.bytes_needed(rows, inputs, settings.degree) + 2 * source.span * source.row_bytes
     if needed > (allowed := memory_bytes(CPU) // 2):

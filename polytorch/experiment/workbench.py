@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from polytorch.data.source import Resident, Source
+from polytorch.data.source import CPU, Resident, Source
 from polytorch.data.synthetic import Synthetic
 from polytorch.experiment.config import Config
 from polytorch.experiment.measuring import measure, memory_bytes
@@ -41,6 +41,7 @@ class Workbench:
     """It holds one data set at a time, so trials with the same `data_key` should come together."""
 
     def __init__(self, device: str) -> None:
+        choose_device(device, CPU, 0)  # a GPU that is not there is refused before any trial
         self._device = device  # where large synthetic sets are made
         self._key: str | None = None
         self._source: Source | None = None
