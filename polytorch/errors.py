@@ -37,6 +37,6 @@ def warn(message: str, category: type[PolytorchWarning] = PolytorchWarning) -> N
     """Issue a warning that points at the user's line, however deep in the package we are."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("polytorch."):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("polytorch.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

@@ -9,6 +9,7 @@ import torch
 
 from polytorch.data.arrays import as_source
 from polytorch.data.source import Source
+from polytorch.data.transfer import explaining_memory
 from polytorch.errors import InputError
 from polytorch.job import Job
 from polytorch.model.polynomial import Polynomial
@@ -16,6 +17,7 @@ from polytorch.result import Result
 from polytorch.settings import FitSettings
 from polytorch.solvers.exact import Method
 from polytorch.solvers.monitor import Logger
+from polytorch.threads import serial_torch
 from polytorch.training import solve, train
 from polytorch.verdict import warn_about
 
@@ -64,12 +66,14 @@ def fit_source(
 
     `exact` is the closed form of the same problem, if that has been solved already, to check against.
     """
-    with closing(logger), torch.no_grad():
+    with closing(logger), torch.no_grad(), serial_torch(), explaining_memory():
         if model is not None:
             model.double().require_shape(len(source.schema.inputs), len(source.schema.targets))
         return train(Job.prepare(source, settings, logger), logger, model, exact)
 
 
+@explaining_memory()
+@serial_torch()
 def closed_form(
     x: Any,
     y: Any = None,

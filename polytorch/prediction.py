@@ -15,6 +15,7 @@ from polytorch.data.source import Source
 from polytorch.errors import ExtrapolationWarning, InputError, warn
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.reference import Kernels
+from polytorch.threads import serial_torch
 
 if TYPE_CHECKING:
     from polytorch.result import Result
@@ -22,15 +23,15 @@ if TYPE_CHECKING:
 RANGE_SLACK = 1e-9  # of the range's width: a logarithm or a unit's conversion may round differently
 BLOCK_VALUES = 2**20  # a few stray rows cost a count of their own blocks only
 CHUNK_VALUES = 2**17  # within the cache
-FOLDED_MEAN = (
-    16  # a mean of up to this many deviations joins the bias, which saves a pass and no digit is lost
-)
+FOLDED_MEAN = 16  # a mean of up to this many deviations joins the bias, which saves a pass
 
 
+@serial_torch()
 def predict(result: "Result", x: Any, check_range: bool = True) -> Any:
     return _like(x, result, predict_batches(result, as_inputs(x, result.schema), check_range))
 
 
+@serial_torch()
 def interval(result: "Result", x: Any, level: float, kind: IntervalKind, weight: Any) -> tuple[Any, Any]:
     batches = interval_batches(result, as_inputs(x, result.schema), level, kind, weight)
     lower, upper = zip(*(bounds for _, *bounds in batches), strict=True)

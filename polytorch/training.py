@@ -127,6 +127,12 @@ def _result(
         target_deviation=survey.targets.deviation.tolist(),
         notes=notes_on_terms(model, job.source.schema),
     )
+    if (search := job.search) is not None:
+        result.degree_errors, result.degree_error_spreads = search.errors, search.spreads
+        tried = f"degree {search.degree} was chosen from {min(search.errors)} to {max(search.errors)}"
+        result.notes.append(
+            tried + ("; raise max_degree to try more" if search.degree == max(search.errors) else "")
+        )
     if validation is not None:
         mean_squares = squared_errors(validation, model, job.kernels) / validation.survey.total_weight
         result.validation_rows = validation.survey.rows

@@ -38,6 +38,7 @@ CASES = {
     "additive": Case(129, (3,) * 7, 3, interactions=1),
     "pairs": Case(200, (4,) * 5, 4, interactions=2, targets=2),
     "many inputs": Case(140, (1,) * 45, 1, whitened=True),
+    "many rows": Case(1100, (3, 1, 3, 2), 3, interactions=2, whitened=True),
     "wide": Case(135, (4,) * 7, 4),
     "float32": Case(640, (3,) * 4, 3, weighted=True, data=torch.float32, arithmetic=torch.float32),
 }

@@ -88,7 +88,7 @@ def test_many_terms(kind):
 def test_independent_inputs_need_no_preconditioner_but_a_hidden_dependence_gets_one():
     x, y = problems.make(problems.uniform, 6, 100_000, 5)
     assert polytorch.fit(x, y, degree=3).preconditioner_rows == 0
-    x[:, 4] = x[:, 3] ** 3e-4 * x[:, 4]
+    x[:, 4] = x[:, 3] ** 2 + 1e-4 * x[:, 4]
     result = polytorch.fit(x, y, degree=3, check=True)
     assert result.preconditioner_rows > 0
     assert result.gap <= result.gap_estimate <= 1e-6

@@ -87,7 +87,10 @@ class PrioritySampler:
     def _merge(self, rows: Rows, scores: Tensor) -> None:
         self._rows, self._scores = Rows.join([self._rows, rows]), torch.cat([self._scores, scores])
         if len(self._rows) > self._size:
-            cut = self._scores[:, 1].kthvalue(len(self._rows) - self._size).values
+            priority = self._scores[:, 1]
+            if priority.is_cuda:  # where kthvalue would use a single block of threads
+                priority = priority.topk(self._size + 1, sorted=False).values
+            cut = priority.kthvalue(len(priority) - self._size).values
             self._threshold = max(self._threshold, float(cut))
         if self._threshold:
             kept = self._scores[:, 1] > self._threshold

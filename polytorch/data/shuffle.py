@@ -17,7 +17,7 @@ def shuffled_windows(data: Dataset, random: np.random.Generator) -> Iterator[Row
     sorted rows give batches that resemble the whole.
     """
     positions = len(data.share)
-    window_bytes = WINDOW_BYTES * (64 if data.device.type == "cuda" else 1)
+    window_bytes = WINDOW_BYTES * (16 if data.device.type == "cuda" else 1)
     windows = max(-(-positions * data.source.row_bytes // window_bytes), 1)
     pieces = PIECES if windows > 1 else 1
     edges = [

@@ -73,7 +73,8 @@ def cover(part: Part, degree: int, seed: int) -> Coverage:
         return mask
 
     sampler = PrioritySampler(STRAY_ROWS, sample.rows[:0], seed + part.data.workers.rank)
-    for rows in part.data.batches("scaling", max(SCAN_VALUES // len(center), 1)):
+    scan_values = SCAN_VALUES * (128 if center.is_cuda else 1)
+    for rows in part.data.batches("scaling", max(scan_values // len(center), 1)):
         found = rows.where(straying(rows.x.double()))
         sampler.offer(found, _importance(found.x, center, spread))
     strays = sampler.sample(part.data.workers)

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +15,7 @@ from polytorch.data.settings import SyntheticSettings
 from polytorch.data.source import CPU, Source
 from polytorch.errors import InputError
 from polytorch.kernels.rows import Rows
+from polytorch.threads import in_parallel
 
 MAX_TERMS = 50_000
 CHUNK_VALUES = {"cpu": 2**17, "cuda": 2**22}
@@ -86,8 +86,7 @@ class Synthetic(Source):
             taken = slice(max(start - first, 0), stop - first)
             out[:, max(first - start, 0) : first + size - start] = self._chunk(first)[:, taken]
 
-        with ThreadPoolExecutor(1 if columns.is_cuda else torch.get_num_threads()) as pool:
-            list(pool.map(fill, range(start // size * size, stop, size)))
+        list((map if columns.is_cuda else in_parallel)(fill, range(start // size * size, stop, size)))
         return Rows(columns[1:].T, columns[:1].T)
 
     def _chunk(self, first: int) -> Values:

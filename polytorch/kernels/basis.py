@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from polytorch.kernels.terms import Terms
+
+MANY_ROWS = 1_024
 
 
 class Scales(NamedTuple):
@@ -39,20 +42,19 @@ def standardise(x: Tensor, scales: Scales, dtype: torch.dtype) -> Tensor:
     return scales.mixing.to(dtype) @ u if scales.mixing.numel() else u
 
 
-def polynomials(u: Tensor, shift: Tensor, coupling: Tensor, gain: Tensor) -> Tensor:
-    """(highest power + 1, inputs, rows): φ of every input."""
-    shifts, couplings = shift.to(u.dtype)[..., None].unbind(), coupling.to(u.dtype)[..., None].unbind()
+def monic_polynomials(u: Tensor, scales: Scales) -> list[Tensor]:
+    """ψ at each power from 0 up, as (inputs, rows)."""
+    shifts, couplings = (values.to(u.dtype)[..., None].unbind() for values in (scales.shift, scales.coupling))
     values = [torch.ones_like(u)]
     for power, (a, b) in enumerate(zip(shifts, couplings, strict=True)):
-        values.append(torch.addcmul((u - a) * values[-1], b, values[-2], value=-1) if power else u - a)
-    return torch.stack(values).mul_(gain.to(u.dtype)[..., None])
+        values.append((u - a).mul_(values[-1]).addcmul_(b, values[-2], value=-1) if power else u - a)
+    return values
 
 
 def features(x: Tensor, scales: Scales, pairs: Tensor, sizes: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """(terms, rows): the transposed design matrix of a chunk. `pairs` and `sizes` are `Terms.stages`."""
-    table = polynomials(standardise(x, scales, dtype), scales.shift, scales.coupling, scales.gain).flatten(
-        0, 1
-    )
+    table = torch.stack(monic_polynomials(standardise(x, scales, dtype), scales))
+    table = table.mul_(scales.gain.to(dtype)[..., None]).flatten(0, 1)
     first, *rest = pairs.split_with_sizes(sizes, dim=1)
     products = table.index_select(0, first[1])
     for stage in rest:
@@ -69,8 +71,27 @@ class Basis:
         self.device = scales.center.device
         self._pairs = torch.from_numpy(terms.stages[0]).to(self.device)
 
-    def features(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        return features(x, self.scales, self._pairs, self.terms.stages[1], dtype)
+    def features(self, x: Tensor, dtype: torch.dtype = torch.float64, spare: int = 0) -> Tensor:
+        """(terms + spare, rows), without gradients. The spare rows are the caller's to fill."""
+        terms, scales = self.terms, self.scales
+        if len(x) < MANY_ROWS:
+            values = features(x, scales, self._pairs, terms.stages[1], dtype)
+            return torch.cat([values, values.new_empty(spare, len(x))]) if spare else values
+        # With many rows, more calls that copy nothing beat fewer that gather.
+        shape = (len(terms) + spare, len(x))
+        # NumPy asks for huge pages, which makes a large chunk several times quicker to touch.
+        out = (
+            torch.from_numpy(np.empty(shape, f"f{dtype.itemsize}"))
+            if x.is_cpu
+            else x.new_empty(shape, dtype=dtype)
+        )
+        monic, gain = monic_polynomials(standardise(x, scales, dtype), scales), scales.gain.to(dtype)
+        out[0] = 1
+        for term, column, power in terms.pure_powers:
+            torch.mul(monic[power][column], gain[power, column], out=out[term])
+        for start, stop, first, rest in terms.runs:
+            torch.mul(out[first], out[rest : rest + stop - start], out=out[start:stop])
+        return out
 
     def scaled_targets(self, y: Tensor) -> Tensor:
         """Targets in the units that weights, losses and gradients use, in float64."""
@@ -84,4 +105,4 @@ class Basis:
     def chunk_rows(self) -> int:
         """How many rows' features to hold at once: within the cache on a CPU, enough to fill a GPU."""
         elements = 2**25 if self.device.type == "cuda" else 2**18
-        return max(elements // len(self.terms), 256)
+        return max(elements // len(self.terms), MANY_ROWS)

@@ -38,6 +38,7 @@ class Kernels:
 
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         """(rows, targets): scaled predictions, in float64."""
+        dtype = without_tf32(dtype, x.device)
         predictions = weights.new_empty(len(x), weights.shape[1])
         size = self.basis.chunk_rows()
         for start in range(0, len(x), size):
@@ -53,6 +54,7 @@ class Kernels:
         A row's loss is weight·r², for r = prediction - scaled target. Given `huber`, a threshold δ per
         target, it is weight·(2δ|r| - δ²) beyond δ.
         """
+        dtype = without_tf32(dtype, weights.device)
         sums = weights.new_zeros(len(weights) + 1, weights.shape[1])
         for chunk in rows.split(self.basis.chunk_rows()):
             features = self.basis.features(chunk.x, dtype)
@@ -69,6 +71,12 @@ class Kernels:
         """(terms, rows): the features of a few rows times the roots of their weights, in `dtype`."""
         features = self.basis.features(rows.x, dtype)
         return features if rows.weight is None else features.mul_(rows.weight.sqrt().to(dtype))
+
+
+def without_tf32(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """`dtype`, or float64 where a global setting has torch multiply matrices with fewer digits."""
+    shortened = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return torch.float64 if shortened else dtype
 
 
 def merge_summaries(parts: list[Tensor]) -> Tensor:

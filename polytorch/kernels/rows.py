@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ class Rows:
 
     def take(self, index: Tensor) -> "Rows":
         """A copy of the rows numbered in `index`."""
-        return self.map(lambda values: values.index_select(0, index))
+        return self.map(partial(_take, index=index))
 
     def where(self, mask: Tensor) -> "Rows":
         """A copy of the rows where `mask` is true."""
@@ -59,3 +60,12 @@ class Rows:
             torch.cat([part.y for part in parts]),
             torch.cat([part.weights() for part in parts]) if weighted else None,
         )
+
+
+def _take(values: Tensor, index: Tensor) -> Tensor:
+    if not values.is_cpu:
+        return values.index_select(0, index)
+    array = values.numpy()  # twice as fast as torch; `take` would first copy a strided array whole
+    return torch.from_numpy(
+        array.take(index.numpy(), 0) if array.flags.c_contiguous else array[index.numpy()]
+    )

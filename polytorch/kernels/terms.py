@@ -77,6 +77,25 @@ class Terms:
         )
 
     @cached_property
+    def pure_powers(self) -> list[tuple[int, int, int]]:
+        """(term, input, power) for each term with a single factor."""
+        return [(index, *term[0]) for index, term in enumerate(self.factors) if len(term) == 1]
+
+    @cached_property
+    def runs(self) -> list[list[int]]:
+        """[start, stop, first, rest]: terms[start:stop] are terms[first] times those from `rest` on."""
+        position = {term: index for index, term in enumerate(self.factors)}
+        runs: list[list[int]] = []
+        for index, term in enumerate(self.factors):
+            if len(term) > 1:
+                first, rest = position[term[:1]], position[term[1:]]
+                if runs and runs[-1][1:] == [index, first, rest - (index - runs[-1][0])]:
+                    runs[-1][1] += 1
+                else:
+                    runs.append([index, index + 1, first, rest])
+        return runs
+
+    @cached_property
     def stages(self) -> tuple[NDArray[np.int64], tuple[int, ...]]:
         """How to multiply the terms out, one factor per stage: all (parent, factor) pairs, and stage sizes.
 

@@ -18,6 +18,7 @@ from polytorch.kernels.basis import Basis, Scales, features
 from polytorch.kernels.terms import Terms, plan_terms
 from polytorch.model.scaling import fit_scales, power_scales
 from polytorch.settings import ModelSettings, Scaling
+from polytorch.threads import serial_torch
 
 
 def asked_limits(settings: ModelSettings, inputs: int) -> tuple[int, ...]:
@@ -81,6 +82,7 @@ class Polynomial(nn.Module):
         origin = torch.zeros(inputs, dtype=torch.float64)
         self._install(terms, power_scales(terms, origin, origin + 1, targets), flat=False, scaled=False)
 
+    @serial_torch()
     def fit_scaling(self, x: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the scaling to the data, leave out the powers that they cannot carry, and zero the weights.
 

@@ -65,13 +65,14 @@ class Conjugate:
         visits: list[_Visit] = []
         points = partial(huber_points, self._objective) if self._problem.robust else conjugate_points
         for point in points(self._slope_on_all, weights, factor.solve):
+            figures = _send_home(point)
             reading = gauge.read(
                 point.weights, point.slope, self._dtype, point.newton if self._steered else None
             )
             if not math.isfinite(reading.distance):
                 break
             visits.append(_Visit(point, reading))
-            self._record(point, self._problem.survey.rows, reading.gap)
+            self._record(point, figures, self._problem.survey.rows, reading.gap)
             if reading.gap <= self._tolerance:
                 return visits[-1], "converged"
 
@@ -112,8 +113,9 @@ class Conjugate:
             for point in islice(
                 conjugate_points(slope_at, weights, preconditioner.factor.solve), WARM_UP_STEPS
             ):
+                figures = _send_home(point)
                 reading = gauge.read(point.weights, point.slope, self._objective.final_dtype, point.newton)
-                self._record(point, len(sample))
+                self._record(point, figures, len(sample))
                 if reading.distance < noise:
                     break
             if reading.distance < (math.inf if sample is largest else noise):
@@ -138,9 +140,16 @@ class Conjugate:
         bound = reading.distance * math.sqrt(self.preconditioner.slack)
         return rate >= 1 or bound * rate ** max(allowed - steps, 3) > self._tolerance
 
-    def _record(self, point: Point, batch_rows: int, gap_estimate: float | None = None) -> None:
-        step_size = float(point.step_size.mean())
-        self._monitor.record(point.weights, point.slope.loss, batch_rows, step_size, gap_estimate)
+    def _record(
+        self, point: Point, figures: tuple[Tensor, Tensor], batch_rows: int, gap_estimate: float | None = None
+    ) -> None:
+        loss, step_size = figures
+        self._monitor.record(point.weights, loss, batch_rows, float(step_size.mean()), gap_estimate)
+
+
+def _send_home(point: Point) -> tuple[Tensor, Tensor]:
+    """The loss and step size on the host. They are there once the gauge, which waits, has been read."""
+    return point.slope.loss.to("cpu", non_blocking=True), point.step_size.to("cpu", non_blocking=True)
 
 
 def _contraction(distances: list[float]) -> float:

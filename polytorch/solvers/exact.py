@@ -11,6 +11,7 @@ from torch import Tensor
 
 from polytorch.errors import InputError
 from polytorch.kernels.reference import Kernels
+from polytorch.kernels.rows import Rows
 from polytorch.solvers.accuracy import LEAST_GAP, Rounding, beyond_precision, gap_unit, rounding_gap
 from polytorch.solvers.factor import (
     Factor,
@@ -25,6 +26,7 @@ from polytorch.solvers.factor import (
 from polytorch.solvers.huber import estimate_threshold
 from polytorch.solvers.objective import Objective
 from polytorch.solvers.problem import Problem, Solution
+from polytorch.threads import thread_count
 
 Method = Literal["auto", "qr", "normal"]
 Reweighting = tuple[int, Tensor, Tensor]  # a target, its present weights and its Huber threshold
@@ -103,24 +105,37 @@ def _least_squares(problem: Problem, method: Method, huber: Reweighting | None) 
 
 def expected_seconds(rows: int, terms: int, device: torch.device) -> float:
     """A rough time for the closed form. It depends on no clock, so a config always gets the same check."""
-    speed = 5e12 if device.type == "cuda" else 2.5e10 * torch.get_num_threads()
+    speed = 5e12 if device.type == "cuda" else 2.5e10 * thread_count()
     return (rows * (terms**2 / 2 + 100 * terms) + min(rows, terms) * terms**2) / speed
 
 
-def _augmented(problem: Problem, huber: Reweighting | None, penalised: bool = True) -> Iterator[Tensor]:
-    """Chunks of the transpose of [design, targets], each row times the root of its weight."""
-    basis = problem.basis
-    for rows in problem.data.batches("closed form", chunk_rows(len(basis.terms), problem.device)):
-        chunk = torch.cat([problem.contract(basis.features(rows.x)), basis.scaled_targets(rows.y).T])
-        if huber is not None:
-            target, weights, threshold = huber
-            residual = weights @ chunk[: problem.size] - chunk[problem.size + target]
-            chunk *= (threshold / residual.abs()).clamp(max=1).sqrt()
-        yield chunk if rows.weight is None else chunk.mul_(rows.weight.sqrt())
-    if penalised and problem.penalty is not None and problem.data.workers.rank == 0:
-        yield torch.cat(
-            [problem.penalty, problem.penalty.new_zeros(problem.targets, problem.penalty.shape[1])]
-        )
+def _augmented(problem: Problem, huber: Reweighting | None, rows: Rows) -> Tensor:
+    """The transpose of [design, targets] for these rows, each times the root of its weight."""
+    size = problem.size
+    if size == len(problem.basis.terms):
+        chunk = problem.basis.features(rows.x, spare=problem.targets)
+    else:
+        chunk = problem.contract(problem.basis.features(rows.x))
+        chunk = torch.cat([chunk, chunk.new_empty(problem.targets, len(rows))])
+    chunk[size:] = problem.basis.scaled_targets(rows.y).T
+    if huber is not None:
+        target, weights, threshold = huber
+        residual = weights @ chunk[:size] - chunk[size + target]
+        chunk *= (threshold / residual.abs()).clamp(max=1).sqrt()
+    return chunk if rows.weight is None else chunk.mul_(rows.weight.sqrt())
+
+
+def _batches(problem: Problem) -> Iterator[Rows]:
+    return problem.data.batches("closed form", chunk_rows(len(problem.basis.terms), problem.device))
+
+
+def _penalty(problem: Problem) -> list[Tensor]:
+    """The penalty's rows as one more chunk, to be added once all workers' rows are in."""
+    if problem.penalty is None:
+        return []
+    return [
+        torch.cat([problem.penalty, problem.penalty.new_zeros(problem.targets, problem.penalty.shape[1])])
+    ]
 
 
 def _by_normal_equations(
@@ -128,7 +143,8 @@ def _by_normal_equations(
 ) -> tuple[Factor, Tensor, Tensor] | None:
     size = problem.size
     total = problem.total_squares.new_zeros(size + problem.targets, size + problem.targets)
-    products = problem.data.workers.sum(gram(_augmented(problem, huber), total))
+    products = problem.data.workers.sum(gram(_batches(problem), total, partial(_augmented, problem, huber)))
+    products = gram(_penalty(problem), products)
     moments = products[:size, size:]
     factor: Factor | None = cholesky(products[:size, :size].clone(), 1e-6)
     if factor is None:
@@ -143,8 +159,9 @@ def _by_normal_equations(
 
 def _by_qr(problem: Problem, huber: Reweighting | None) -> tuple[Factor, Tensor, Tensor]:
     size, width = problem.size, problem.size + problem.targets
-    parts = problem.data.workers.gather(triangle(_augmented(problem, huber), width, problem.device))
-    reduced = parts[0] if len(parts) == 1 else triangle((part.T for part in parts), width, problem.device)
+    own = triangle(map(partial(_augmented, problem, huber), _batches(problem)), width, problem.device)
+    parts = [part.T for part in problem.data.workers.gather(own)] + _penalty(problem)
+    reduced = own if len(parts) == 1 else triangle(parts, width, problem.device)
     design, targets = reduced[:, :size], reduced[:, size:]
     factor = Spectral(design)
     weights = factor.from_whitened(factor.left.T @ targets)
@@ -154,7 +171,7 @@ def _by_qr(problem: Problem, huber: Reweighting | None) -> tuple[Factor, Tensor,
 def _gradient(problem: Problem, weights: Tensor, huber: Reweighting | None) -> tuple[Tensor, Tensor]:
     """Half the gradient and the sum of squares, from the residuals themselves."""
     sums = weights.new_zeros(problem.size + 1, problem.targets)
-    for chunk in _augmented(problem, huber, penalised=False):
+    for chunk in map(partial(_augmented, problem, huber), _batches(problem)):
         design = chunk[: problem.size]
         residual = design.T @ weights - chunk[problem.size :].T
         sums[:-1] += design @ residual

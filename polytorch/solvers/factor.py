@@ -5,16 +5,20 @@ Columns are equilibrated first, so that neither the condition number nor the ran
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from polytorch.errors import InputError
+from polytorch.threads import in_parallel, serial_blas, threaded_torch
 
 RANK_CUTOFF = 1e-13  # singular values below this share of the largest count as zero
 MAX_FACTORED_TERMS = 12_000
-SYRK_TERMS = 400  # from here on, NumPy's symmetric product repays the hand-over between thread pools
+LARGE_TERMS = 600  # from here on, one product or factorisation is long enough to share between threads
 
 
 def refuse_unfactorable(rows: int, terms: int, purpose: str) -> None:
@@ -101,7 +105,7 @@ class Spectral(Factor):
 
     def __init__(self, matrix: Tensor, cutoff: float = RANK_CUTOFF) -> None:
         self.norms = _lengths(require_finite(torch.linalg.vector_norm(matrix, dim=0)))
-        left, singular, right = torch.linalg.svd(matrix / self.norms.T, full_matrices=False)
+        left, singular, right = svd(matrix / self.norms.T)
         values = singular.tolist()
         self.rank = sum(value > cutoff * values[0] for value in values)
         self.condition = values[0] / values[self.rank - 1] if self.rank else 1.0
@@ -125,18 +129,32 @@ class Spectral(Factor):
         return self.from_whitened(kept) + (normals - self._right.T @ kept) / (self._floor * self.norms)
 
 
+def svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """CUDA's default method is not accurate enough in the small singular values that decide the rank."""
+    with threaded_torch(min(matrix.shape) >= LARGE_TERMS):
+        return torch.linalg.svd(matrix, full_matrices=False, driver="gesvd" if matrix.is_cuda else None)
+
+
 def _lengths(norms: Tensor) -> Tensor:
     return norms.where(norms > 0, 1.0).double()[:, None]
 
 
-def gram(chunks: Iterable[Tensor], total: Tensor) -> Tensor:
-    """Add AᵀA to `total`."""
-    for chunk in chunks:
-        if chunk.is_cpu and len(chunk) >= SYRK_TERMS:
-            values = chunk.numpy()
-            total += torch.from_numpy(values @ values.T)
-        else:
-            total += chunk @ chunk.T
+def gram(
+    items: Iterable[Any], total: Tensor, design: Callable[[Any], Tensor] = lambda chunk: chunk
+) -> Tensor:
+    """Add AᵀA to `total`. `design` makes a chunk of each item, on the thread that then multiplies it."""
+
+    def product(item: Any) -> Tensor:
+        chunk = design(item)
+        if not chunk.is_cpu or len(chunk) * chunk.numel() < 2**21:
+            return chunk @ chunk.T
+        # NumPy computes only one triangle of a symmetric product, which torch cannot.
+        with np.errstate(over="ignore", invalid="ignore"), serial_blas() if pooled else nullcontext():
+            return torch.from_numpy(chunk.numpy() @ chunk.numpy().T)
+
+    pooled = total.is_cpu and len(total) < LARGE_TERMS
+    for part in in_parallel(product, items) if pooled else map(product, items):
+        total += part
     return total
 
 
@@ -144,7 +162,8 @@ def cholesky(products: Tensor, error: float) -> Cholesky | None:
     """The factor of AᵀA, which is overwritten; None if rounding would leave it wrong by more than `error`."""
     norms = _lengths(products.diagonal().sqrt())
     inverse = norms.reciprocal().to(products.dtype)
-    lower, failed = torch.linalg.cholesky_ex(products.mul_(inverse).mul_(inverse.T))
+    with threaded_torch(len(products) >= LARGE_TERMS):
+        lower, failed = torch.linalg.cholesky_ex(products.mul_(inverse).mul_(inverse.T).T)
     if failed:
         return None
     factor = Cholesky(lower, norms)
@@ -155,7 +174,8 @@ def triangle(chunks: Iterable[Tensor], width: int, device: torch.device) -> Tens
     """R of the QR factorisation of A, with at most `width` rows."""
     reduced = torch.zeros(0, width, dtype=torch.float64, device=device)
     for chunk in chunks:
-        reduced = torch.linalg.qr(torch.cat([reduced.T, chunk], dim=1).T, mode="r").R
+        with threaded_torch(width * chunk.numel() > 2e7):
+            reduced = torch.linalg.qr(torch.cat([reduced.T, chunk], dim=1).T, mode="r").R
     return reduced
 
 
@@ -163,4 +183,4 @@ def chunk_rows(terms: int, device: torch.device) -> int:
     """Rows per chunk: within the cache for few terms, and long enough to keep BLAS busy for many."""
     if device.type == "cuda":
         return max(2**25 // terms, 4096)
-    return max(2**18 // terms, 2048 if terms < SYRK_TERMS else 4096)
+    return max(2**18 // terms, 2048 if terms < LARGE_TERMS else 4096)

@@ -60,6 +60,7 @@ class Monitor:
         self._objective, self._logger, self._validation = objective, logger, validation
         self._problem = problem = objective.problem
         self._units = problem.basis.scales.target_scale.square() / problem.targets
+        self._host_units = self._units.cpu()
         self._started = time.perf_counter()
         self._watched = None
         if exact is not None:
@@ -90,7 +91,7 @@ class Monitor:
             seconds=time.perf_counter() - self._started,
             batch_rows=batch_rows,
             step_size=step_size,
-            loss=float(loss @ self._units) / problem.survey.total_weight,
+            loss=float(loss.cpu() @ self._host_units) / problem.survey.total_weight,
             validation_loss=self.validation_loss(weights),
             gap=self._sampled_gap(weights),
             gap_estimate=gap_estimate,

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from polytorch.solvers.factor import RANK_CUTOFF, Factor, Spectral
+from polytorch.solvers.factor import RANK_CUTOFF, Factor, Spectral, svd
 
 
 class Prefixes:
@@ -40,7 +40,7 @@ def _nested_root(factor: Spectral, ends: list[int]) -> tuple[Tensor, list[int]]:
         new, spanned = identity[:, start:stop], design @ root
         for _ in range(2):  # the second round removes what rounding left in the first
             new = new - root @ (spanned.T @ (design @ new))
-        _, singular, right = torch.linalg.svd(design @ new, full_matrices=False)
+        _, singular, right = svd(design @ new)
         real = singular > 100 * RANK_CUTOFF * new.abs().max()
         root = torch.cat([root, new @ right[real].T / singular[real]], dim=1)
         ranks.append(root.shape[1])

@@ -1,6 +1,8 @@
 """The problem as descent sees it: gradients from the fastest kernels at hand."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
-from polytorch.solvers.factor import chunk_rows
+from polytorch.solvers.factor import chunk_rows, gram, triangle
 from polytorch.solvers.huber import estimate_threshold
 from polytorch.solvers.problem import Problem
 
@@ -58,7 +60,7 @@ class Objective:
         return Objective(self.problem, self.kernels).sums(self.problem.expand(weights), torch.float64)[-1]
 
     def on_sample(self, rows: Rows, weights: Tensor, dtype: torch.dtype = torch.float64) -> Slope:
-        """The slope of the squared loss, from weighted rows that stand for all and that every worker holds."""
+        """The slope of the squared loss, from weighted rows that stand for all. Every worker has them."""
         self._count(rows)
         return self.slope(self.kernels.gradient(rows, self.problem.expand(weights), dtype), weights)
 
@@ -82,13 +84,26 @@ class Objective:
     def predict(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         return self.kernels.evaluate(x, self.problem.expand(weights), dtype)
 
-    def design(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Iterator[Tensor]:
-        """Chunks of the transposed, weighted design of a sample, and then the penalty's rows."""
+    def gram(self, rows: Rows, dtype: torch.dtype) -> Tensor:
+        """AᵀA for the weighted design of a sample, with the penalty."""
+        size, penalty = self.problem.size, self.problem.penalty
+        total = torch.zeros(size, size, dtype=dtype, device=self.problem.device)
+        gram(self._chunks(rows), total, partial(self._design, dtype=dtype))
+        return total if penalty is None else gram([penalty.to(dtype)], total)
+
+    def triangle(self, rows: Rows) -> Tensor:
+        """R of the QR factorisation of the same."""
+        penalty = [] if self.problem.penalty is None else [self.problem.penalty]
+        return triangle(
+            chain(map(self._design, self._chunks(rows)), penalty), self.problem.size, self.problem.device
+        )
+
+    def _chunks(self, rows: Rows) -> Iterator[Rows]:
         self._count(rows)
-        for chunk in rows.split(chunk_rows(len(self.problem.basis.terms), self.problem.device)):
-            yield self.problem.contract(self.kernels.design(chunk, dtype))
-        if self.problem.penalty is not None:
-            yield self.problem.penalty.to(dtype)
+        return rows.split(chunk_rows(len(self.problem.basis.terms), self.problem.device))
+
+    def _design(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Tensor:
+        return self.problem.contract(self.kernels.design(rows, dtype))
 
     def _count(self, rows: Rows) -> None:
         if self.problem.data.workers.rank == 0:

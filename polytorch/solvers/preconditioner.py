@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from polytorch.data.sampling import PrioritySampler, Sample
+from polytorch.kernels.reference import without_tf32
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.directions import conjugate_points
-from polytorch.solvers.factor import Factor, Identity, Spectral, cholesky, gram, refuse_unfactorable, triangle
+from polytorch.solvers.factor import Factor, Identity, Spectral, cholesky, refuse_unfactorable
 from polytorch.solvers.objective import Objective
 
 ALL_ROWS, ALL_ROWS_PER_TERM = 10_000, 40  # up to the larger of these, the sample is every row
@@ -74,7 +75,7 @@ class Preconditioning:
         return self._completed(self._from(self._scan(current.factor)[1]))
 
     def _completed(self, current: Preconditioner) -> Preconditioner:
-        """Directions that a sample lacks may be real, and descent would never notice: test them on all rows."""
+        """Test on all rows the directions that a sample lacks. If they are real, descent cannot tell."""
         for _ in range(MAX_REDRAWS):
             if current.factor.rank == self._problem.size:
                 return current
@@ -122,16 +123,15 @@ class Preconditioning:
         refuse_unfactorable(len(rows), problem.size, "the preconditioner that these inputs need")
         attempts = [(torch.float64, 1e-3)] if len(rows) >= problem.size else []
         if (
-            objective.rough_dtype == torch.float32
+            without_tf32(objective.rough_dtype, problem.device) == torch.float32
             and problem.size > FEW_TERMS
             and len(rows) < problem.survey.rows
         ):
             attempts.insert(0, (torch.float32, 0.02))
         for dtype, error in attempts:
-            total = torch.zeros(problem.size, problem.size, dtype=dtype, device=problem.device)
-            if factor := cholesky(gram(objective.design(rows, dtype), total), error):
+            if factor := cholesky(objective.gram(rows, dtype), error):
                 return factor
-        return Spectral(triangle(objective.design(rows), problem.size, problem.device))
+        return Spectral(objective.triangle(rows))
 
     def _scan(self, factor: Factor) -> tuple[float, Sample]:
         """One pass: the sum of all rows' leverages under this factor, and a sample drawn by them."""

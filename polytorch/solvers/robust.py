@@ -27,7 +27,7 @@ def huber_points(
     weights: Tensor,
     precondition: Callable[[Tensor], Tensor],
 ) -> Iterator[Point]:
-    """Yield points whose threshold is that of their own residuals. In between it is fixed, so the loss is convex."""
+    """Points whose threshold is that of their own residuals. In between it is fixed, for a convex loss."""
     pairs: deque[_Pair] = deque(maxlen=MEMORY)
     length = 0.0
     while True:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import duckdb
 import numpy as np
-import torch
+
+from polytorch.threads import thread_count
 
 
 def connect() -> duckdb.DuckDBPyConnection:
@@ -14,7 +15,7 @@ def connect() -> duckdb.DuckDBPyConnection:
             "autoload_known_extensions": False,
             "python_enable_replacements": False,
             "temp_directory": "",
-            "threads": torch.get_num_threads(),
+            "threads": thread_count(),
         }
     )
     database.execute("SET GLOBAL TimeZone = 'UTC'")

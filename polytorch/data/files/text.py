@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TextIO
 
 import numpy as np
-import torch
 
 from polytorch.data.columns import Kind
 from polytorch.data.files import streams
@@ -23,6 +22,7 @@ from polytorch.data.files.totals import RunningTotals
 from polytorch.data.settings import ReadSettings
 from polytorch.data.source import Source
 from polytorch.errors import InputError
+from polytorch.threads import thread_count
 
 MAX_THREADS = 4  # each holds a block several times over
 
@@ -66,7 +66,7 @@ class TextTable(Table):
 
     def _parse(self, parser: Parser) -> Iterator[Parsed]:
         """Every block in order, with only a few in memory at once."""
-        threads, footer = min(torch.get_num_threads(), MAX_THREADS), self.reading.footer or 0
+        threads, footer = min(thread_count(), MAX_THREADS), self.reading.footer or 0
         pending: deque[Future[list[Parsed]]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             for block in streams.blocks(self.stream, self.head, self.layout.first_line, footer, self.label):

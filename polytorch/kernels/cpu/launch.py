@@ -1,9 +1,6 @@
 """The Numba back end: tensors in, compiled loops on a thread pool, tensors out."""
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any
 
 import numba
@@ -18,6 +15,7 @@ from polytorch.kernels.cpu.layout import Layout, Numbers, gather_numbers, lay_ou
 from polytorch.kernels.cpu.simd import REGISTER_BYTES, TILE_BYTES
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
+from polytorch.threads import submit, thread_count
 
 Array = NDArray[Any]
 
@@ -151,14 +149,6 @@ def _chunking(rows: int, work_per_row: int, bytes_per_chunk: int) -> tuple[int, 
     return size, -(-rows // size)
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="polytorch")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits none of the threads
-
 _compiled: dict[tuple[Any, ...], Callable[..., None]] = {}
 
 
@@ -179,8 +169,8 @@ def _run(
         kinds += [numba.typeof(value) for value in (*shared[len(matrices) :], *own)]
         _compiled[key] = kernel.compile(tuple(kinds))
     run = _compiled[key]
-    threads = min(torch.get_num_threads(), -(-len(matrices[0]) // size))
-    others = [_pool().submit(lambda: run(*shared, *scratch())) for _ in range(threads - 1)]
+    threads = min(thread_count(), -(-len(matrices[0]) // size))
+    others = [submit(lambda: run(*shared, *scratch())) for _ in range(threads - 1)]
     run(*shared, *own)
     for other in others:
         if not other.cancel():  # a thread that has not woken yet has nothing left to do
