@@ -76,7 +76,9 @@ class Job:
         kernels = choose_kernels(device, source.span, terms)
         data = Dataset.of(source, device, workers, progress)
         small = source.span * (1 - settings.validation) <= all_rows_limit(terms)
-        sample_size = source.span if small else max(SAMPLE_ROWS, 10 * terms)
+        sample_size = (
+            source.span if small else max(SAMPLE_ROWS, 10 * terms, min(source.span // 128, 2 * SAMPLE_ROWS))
+        )
         selection = select_rows(
             data, kernels, sample_size, settings.seed, settings.validation, settings.missing
         )

@@ -61,7 +61,7 @@ def _nearest(path: list[str], known: list[str]) -> str:
 
     def likeness(key: str) -> float:
         last = difflib.SequenceMatcher(None, path[-1].lower(), key.rpartition(".")[2]).ratio()
-        return 2 * last + difflib.SequenceMatcher(None, ".".join(path), key).ratio()
+        return 2 * last + difflib.SequenceMatcher(None, ".".join(path), key).ratio() - key.count(".") / 4
 
     return max(known, key=likeness)
 
@@ -88,21 +88,21 @@ class TrainSettings(Settings):
     """`conjugate` reaches the exact answer with no tuning; `sgd` and `adam` take shuffled mini-batches."""
     loss: Literal["mse", "huber"] = "mse"
     """`huber` limits the pull of outlying targets."""
-    l2: float = Field(0.0, ge=0)
+    l2: float = Field(default=0.0, ge=0)
     """A ridge penalty on the coefficients of the standardised inputs' powers, added to the mean loss."""
-    tolerance: float | None = Field(None, gt=0)
+    tolerance: float | None = Field(default=None, gt=0)
     """The gap to stop at: 1e-6 for `conjugate`, 0.1 for `sgd` and `adam`."""
-    epochs: int | None = Field(None, ge=1)
+    epochs: int | None = Field(default=None, ge=1)
     """The most training passes: 200 for `conjugate` (2,000 with `huber`), 10 for `sgd` and `adam`."""
-    batch_size: int | None = Field(None, ge=1)
+    batch_size: int | None = Field(default=None, ge=1)
     """Rows per mini-batch, by default enough for about 2,000 steps. `conjugate` sizes its own."""
-    learning_rate: float | None = Field(None, gt=0)
+    learning_rate: float | None = Field(default=None, gt=0)
     """The first step size of `sgd` and `adam`, by default derived from the data."""
     momentum: Share = 0.9
     """The momentum of `sgd`, and the first-moment decay of `adam`."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """How the step size of `sgd` and `adam` falls over the epochs."""
-    patience: int | None = Field(None, ge=1)
+    patience: int | None = Field(default=None, ge=1)
     """Stop `sgd` and `adam` after this many epochs with no better validation loss, and keep the best."""
     precondition: Literal["auto", "none"] = "auto"
     """`none` descends on the scaled features as they are."""

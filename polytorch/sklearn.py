@@ -8,7 +8,6 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from polytorch.data.schema import Column
-from polytorch.errors import InputError
 from polytorch.fitting import fit
 from polytorch.prediction import predict
 from polytorch.settings import Scaling
@@ -51,8 +50,6 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         # The fit's first pass checks every value, so scikit-learn need not.
         checks = {"dtype": FLOATS, "ensure_all_finite": False}
         X, y = validate_data(self, X, y, validate_separately=(checks, checks | {"ensure_2d": False}))
-        if sample_weight is not None and not np.asarray(sample_weight).any():
-            raise InputError("every sample_weight is zero; give some row a positive weight")
         settings = {name: getattr(self, name) for name in self.__dataclass_fields__}
         self.result_ = fit(X, y, sample_weight=sample_weight, **settings)
         if hasattr(self, "feature_names_in_"):

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from polytorch.analysis.evidence import gather_evidence
@@ -44,7 +45,9 @@ def train(
 
     notes = []
     if exact is None and settings.check:
-        if settings.check == "auto" and (reason := _why_not_check(problem)):
+        if settings.check == "auto" and (
+            reason := why_not_check(problem.survey.rows, problem.size, problem.device)
+        ):
             notes.append(reason)
         else:
             exact = solve(job, model=job.new_model(scaling="orthonormal"))
@@ -90,10 +93,11 @@ def solve(job: Job, method: Method = "auto", model: Polynomial | None = None) ->
     return result
 
 
-def _why_not_check(problem: Problem) -> str | None:
-    if problem.size > MAX_FACTORED_TERMS:
+def why_not_check(rows: int, terms: int, device: torch.device) -> str | None:
+    """Why `check: auto` skips the closed form of a problem this large, if it does."""
+    if terms > MAX_FACTORED_TERMS:
         return f"not checked: the closed form is limited to {MAX_FACTORED_TERMS:,} terms"
-    seconds = expected_seconds(problem.survey.rows, problem.size, problem.device)
+    seconds = expected_seconds(rows, terms, device)
     if seconds > CHECK_SECONDS:
         cost = f"the closed form would take about {seconds / 60:.0f} min"
         return f"not checked: {cost}; ask with check=true or --check"

@@ -61,6 +61,10 @@ class Dataset:
             yield from self.read(start, stop).split(most or size)
             self.progress.advance(stop - start)
 
+    def head(self, share: float) -> "Dataset":
+        """The first part of this worker's rows."""
+        return replace(self, share=self.share[: int(len(self.share) * share)], rows_read=0)
+
     def filtered(self, keep: Callable[[Rows, int], Tensor]) -> "Dataset":
         return replace(self, source=Filtered(self.source, keep))
 

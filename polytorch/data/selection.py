@@ -73,7 +73,7 @@ def select_rows(
     except UnusableRows as error:
         raise InputError(
             f"no rows are left for {error}: of {data.source.span:,}, {dropped:,} have a missing value, and "
-            "the rest have no weight or are on the other side of the validation split"
+            "the rest have a weight of zero or are on the other side of the validation split"
         ) from None
 
 

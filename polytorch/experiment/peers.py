@@ -62,7 +62,7 @@ def fit_numpy(x: Array, y: Array, degree: int) -> Predict:
     if x.shape[1] == 1:
         polynomial = np.polynomial.Polynomial.fit(x[:, 0], y, degree)
         return lambda new: polynomial(new[:, 0])
-    return _predictor(np.linalg.lstsq(monomials(x, degree).T, y)[0], degree)
+    return _predictor(np.linalg.lstsq(monomials(x, degree).T, y)[0].astype(np.float64), degree)
 
 
 def fit_sklearn(x: Array, y: Array, degree: int, ridge: bool = False) -> Predict:

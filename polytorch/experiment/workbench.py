@@ -25,9 +25,7 @@ from polytorch.report.loggers import Loggers
 from polytorch.report.progress import ProgressBar
 from polytorch.result import Result
 from polytorch.settings import FitSettings
-from polytorch.solvers.exact import expected_seconds
-from polytorch.solvers.factor import MAX_FACTORED_TERMS
-from polytorch.training import CHECK_SECONDS
+from polytorch.training import why_not_check
 
 FRESH_ROWS = 32_768  # on which the error against the true function is measured
 
@@ -105,7 +103,7 @@ class Workbench:
             limits = asked_limits(settings, len(source.schema.inputs))
             terms = count_terms(limits, max(limits), settings.interactions)
             device = choose_device(settings.device, source.device, source.span * terms)
-            if terms > MAX_FACTORED_TERMS or expected_seconds(source.span, terms, device) > CHECK_SECONDS:
+            if why_not_check(source.span, terms, device):
                 return None
         with warnings.catch_warnings(action="ignore"):
             return self._solve(source, settings)[0]

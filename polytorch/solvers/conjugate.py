@@ -22,6 +22,7 @@ from polytorch.solvers.robust import huber_points
 MAX_REDRAWS = 2
 STALL_STEPS = 5  # without a better gradient, after which rounding is all that is left
 WARM_UP_STEPS = 5
+HEAD = 0.25  # the share of the rows in the last batch before all of them
 
 
 class _Visit(NamedTuple):
@@ -65,14 +66,10 @@ class Conjugate:
         visits: list[_Visit] = []
         points = partial(huber_points, self._objective) if self._problem.robust else conjugate_points
         for point in points(self._slope_on_all, weights, factor.solve):
-            figures = _send_home(point)
-            reading = gauge.read(
-                point.weights, point.slope, self._dtype, point.newton if self._steered else None
-            )
+            reading = self._visit(point, gauge)
             if not math.isfinite(reading.distance):
                 break
             visits.append(_Visit(point, reading))
-            self._record(point, figures, self._problem.survey.rows, reading.gap)
             if reading.gap <= self._tolerance:
                 return visits[-1], "converged"
 
@@ -100,28 +97,40 @@ class Conjugate:
         return self._objective.on_all(weights, self._dtype)
 
     def _warm_up(self, weights: Tensor) -> Tensor:
-        """Steps on samples, each until it is closer to its own optimum than that is to the true one."""
+        """Steps on a sample until its own noise is all that is left, then one on a far larger batch."""
         problem, preconditioner = self._problem, self.preconditioner
         gauge = Gauge(self._objective, preconditioner, self._tolerance)
-        largest = preconditioner.sample or problem.coverage.whole()
-        small = len(largest) // 16
-        for sample in (
-            [largest.thinned(small, self._random), largest] if small > 40 * problem.size else [largest]
-        ):
-            slope_at = partial(self._objective.on_sample, sample.weighted, dtype=self._objective.final_dtype)
-            noise = math.sqrt(problem.size / len(sample))
-            for point in islice(
-                conjugate_points(slope_at, weights, preconditioner.factor.solve), WARM_UP_STEPS
-            ):
-                figures = _send_home(point)
-                reading = gauge.read(point.weights, point.slope, self._objective.final_dtype, point.newton)
-                self._record(point, figures, len(sample))
-                if reading.distance < noise:
-                    break
-            if reading.distance < (math.inf if sample is largest else noise):
-                weights = point.weights
+        sample = preconditioner.sample or problem.coverage.whole()
+        long = problem.survey.rows * HEAD >= 6 * len(sample)
+        if long and problem.coverage.strays is None and len(sample) > 2_000 * problem.size:
+            sample = sample.thinned(len(sample) // 16, self._random)
+        self._dtype, noise = self._objective.final_dtype, math.sqrt(problem.size / len(sample))
+        slope_at = partial(self._objective.on_sample, sample.weighted, dtype=self._dtype)
+        for point in islice(conjugate_points(slope_at, weights, preconditioner.factor.solve), WARM_UP_STEPS):
+            if (reading := self._visit(point, gauge, len(sample))).distance < noise:
+                break
+        if math.isfinite(reading.distance):
+            weights = point.weights
         self._choose_dtype(reading, noise)
+        if long:
+            slope = self._objective.on_head(weights, HEAD, self._dtype)
+            point = Point(
+                weights, slope, preconditioner.factor.solve(slope.gradient), torch.ones_like(slope.loss)
+            )
+            # On sorted rows the step is far longer than the sample's noise can explain, and is not taken.
+            if self._visit(point, gauge, int(problem.survey.rows * HEAD)).distance < 3 * noise:
+                weights = weights - point.newton
         return weights
+
+    def _visit(self, point: Point, gauge: Gauge, batch_rows: int | None = None) -> Reading:
+        """Read the gauge at a point and record it. The batch is every row unless its size is given."""
+        # These copies have arrived once the gauge, which waits for the device, has been read.
+        loss, step_size = (each.to("cpu", non_blocking=True) for each in (point.slope.loss, point.step_size))
+        reading = gauge.read(point.weights, point.slope, self._dtype, point.newton if self._steered else None)
+        if math.isfinite(reading.distance):
+            rows, estimate = batch_rows or self._problem.survey.rows, None if batch_rows else reading.gap
+            self._monitor.record(point.weights, loss, rows, float(step_size.mean()), estimate)
+        return reading
 
     def _choose_dtype(self, reading: Reading, expected: float) -> None:
         """float32 serves while the next gap will be well above its rounding, and above the tolerance."""
@@ -139,17 +148,6 @@ class Conjugate:
         allowed = 45 if self._problem.size > MANY_TERMS else 17
         bound = reading.distance * math.sqrt(self.preconditioner.slack)
         return rate >= 1 or bound * rate ** max(allowed - steps, 3) > self._tolerance
-
-    def _record(
-        self, point: Point, figures: tuple[Tensor, Tensor], batch_rows: int, gap_estimate: float | None = None
-    ) -> None:
-        loss, step_size = figures
-        self._monitor.record(point.weights, loss, batch_rows, float(step_size.mean()), gap_estimate)
-
-
-def _send_home(point: Point) -> tuple[Tensor, Tensor]:
-    """The loss and step size on the host. They are there once the gauge, which waits, has been read."""
-    return point.slope.loss.to("cpu", non_blocking=True), point.step_size.to("cpu", non_blocking=True)
 
 
 def _contraction(distances: list[float]) -> float:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from polytorch.data.dataset import Dataset
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
@@ -47,9 +48,18 @@ class Objective:
         penalty = self.problem.penalty
         return float(slope.loss.sum() + (0 if penalty is None else (penalty.T @ weights).square().sum()))
 
+    def on_head(self, weights: Tensor, share: float, dtype: torch.dtype) -> Slope:
+        """An estimate from the first rows alone, which is only as good as their order is random."""
+        head = self.problem.data.head(share)
+        sums = self._sums_over(head, self.problem.expand(weights), dtype)
+        self.problem.data.rows_read += head.rows_read
+        return self.slope(sums / share, weights)
+
     def sums(self, weights: Tensor, dtype: torch.dtype) -> Tensor:
         """The kernels' sums over all rows, for the model's weights."""
-        data = self.problem.data
+        return self._sums_over(self.problem.data, weights, dtype)
+
+    def _sums_over(self, data: Dataset, weights: Tensor, dtype: torch.dtype) -> Tensor:
         sums = weights.new_zeros(len(weights) + 1, weights.shape[1])
         for rows in data.batches("training"):
             sums += self.kernels.gradient(rows, weights, dtype, self.huber)

@@ -27,8 +27,8 @@ MANY_TERMS = 500
 SKETCHES = 4  # random weights per estimate of the leverages
 MAX_REDRAWS = 5
 SCAN_ROWS = 2**18
-# A direction that rests on this many sampled rows is overstated fourfold with a chance of about 1e-9.
-WELL_SUPPORTED, OVERSTATEMENT = 32, 4.0
+WELL_SUPPORTED = 32  # sampled rows to a direction
+PROBE_MARGIN = 4.0  # by which the lowest curvature on all rows may fall short of what the probe saw
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Preconditioning:
         if self.takes_all_rows:
             return self._from(problem.survey.sample)
         if (lowest := self._probe()) is not None:
-            return Preconditioner(self.identity, OVERSTATEMENT / lowest)
+            return Preconditioner(self.identity, PROBE_MARGIN / lowest)
         if problem.size > MANY_TERMS:  # a factor costs many passes, so spend one on choosing its rows
             built = self._from(self._scan(self.identity)[1])
         else:
@@ -97,9 +97,8 @@ class Preconditioning:
         slope_at = partial(objective.curvature, sample, dtype=objective.rough_dtype)
         lowest = 1.0
         for point in islice(conjugate_points(slope_at, self._normals(1), self.identity.solve), 30):
-            curvature, error = (torch.cat([point.slope.gradient, point.weights], 1).T @ point.weights)[
-                :, 0
-            ].tolist()
+            products = torch.cat([point.slope.gradient, point.weights], 1).T @ point.weights
+            (curvature,), (error,) = products.tolist()
             lowest = min(curvature / error / problem.survey.total_weight, lowest)
             if not lowest > 0.03:
                 break
@@ -111,12 +110,13 @@ class Preconditioning:
         factor = self._factor(sample.weighted)
         if sample.stands_for is None:
             return Preconditioner(factor, 1.01, sample)
-        # A row that stands for k overstates the curvature at most k times. Where a direction rests on
-        # many rows, chance does far less.
+        # A row that stands for k overstates the curvature at most k times. Where every direction rests on
+        # many rows, Chernoff's bound says that chance does far less, bar one sample in 1e9.
         leverage = self._leverage(sample.weighted, factor.sketch(self._normals(2 * SKETCHES)))
-        counts = sample.counts()
-        most, decisive = torch.stack([counts, counts * (leverage > 1 / WELL_SUPPORTED)]).amax(1).tolist()
-        return Preconditioner(factor, 1.25 * min(most, max(decisive, OVERSTATEMENT)), sample)
+        counts, light = sample.counts(), leverage <= 1 / WELL_SUPPORTED
+        most, heavy, highest = (float(each.max()) for each in (counts, counts * ~light, leverage * light))
+        chance = 1 + 6.3 * math.sqrt(highest) + 60 * highest
+        return Preconditioner(factor, 1.05 * min(most, chance + heavy), sample)
 
     def _factor(self, rows: Rows) -> Factor:
         problem, objective = self._problem, self._objective
@@ -150,7 +150,7 @@ class Preconditioning:
         return float(data.workers.sum(total)), sampler.sample(data.workers)
 
     def _leverage(self, rows: Rows, sketch: Tensor) -> Tensor:
-        leverage = self._objective.predict(rows.x, sketch).square_().mean(1)
+        leverage = self._objective.predict(rows.x, sketch / math.sqrt(sketch.shape[1])).square_().sum(1)
         return leverage if rows.weight is None else leverage * rows.weight
 
     def _normals(self, columns: int) -> Tensor:
@@ -165,4 +165,4 @@ def all_rows_limit(terms: int) -> int:
 
 def sample_rows(terms: int, rows: int) -> int:
     """Rows for a factor, which costs rows · terms²: about as much as a few passes, and enough to steer."""
-    return max(min(math.ceil(8 * rows / terms), 32_768), (40 if terms <= MANY_TERMS else 6) * terms, 4096)
+    return max(min(math.ceil(8 * rows / terms), 65_536), (40 if terms <= MANY_TERMS else 6) * terms, 4096)

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 _AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
 REGISTER_BYTES = 64 if _AVX512 else 32
@@ -20,6 +20,7 @@ TILE_BYTES = 512 if _AVX512 else 128  # a quarter of the register file, as kerne
 PREFETCH_ROWS = 512
 
 Typed = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: a signature and a code generator
+intrinsic: Any = extending.intrinsic  # its own annotations keep the `typing` argument that callers omit
 _INT, _BYTE = ir.IntType(32), ir.IntType(8)
 
 
@@ -133,7 +134,7 @@ def load(typing: Any, table: Any, slot: Any) -> Typed:
     """The tile `table[slot]`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_slot(context, builder, table, *args, TILE_BYTES), align=64)
+        return builder.load(_slot(context, builder, table, args[0], args[1], TILE_BYTES), align=64)
 
     return _vector(table.dtype, TILE_BYTES)(table, types.intp), generate
 
@@ -143,7 +144,7 @@ def store(typing: Any, table: Any, slot: Any, tile: Any) -> Typed:
     """table[slot] = tile."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _slot(context, builder, table, *args[:2], TILE_BYTES), align=64)
+        builder.store(args[2], _slot(context, builder, table, args[0], args[1], TILE_BYTES), align=64)
 
     return types.none(table, types.intp, tile), generate
 
@@ -153,7 +154,7 @@ def accumulate(typing: Any, sums: Any, slot: Any, a: Any, b: Any) -> Typed:
     """Add the products of two tiles into `sums[slot]`, which is one register wide."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _slot(context, builder, sums, *args[:2], REGISTER_BYTES)
+        address = _slot(context, builder, sums, args[0], args[1], REGISTER_BYTES)
         total = builder.load(address, align=REGISTER_BYTES)
         for first in range(0, a.lanes, total.type.count):
             picks = list(range(first, first + total.type.count))
@@ -182,10 +183,10 @@ def read(
     """table[slot] = (matrix[start:, column] - center) * scale, computed in float64, for any strides."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        array, start, column, center, scale, *destination = args
+        array, start, column, center, scale, tiles, slot = args
         stride = builder.extract_value(context.make_array(matrix)(context, builder, array).strides, 0)
         source = _address(context, builder, matrix, array, [start, column])
-        tile = _slot(context, builder, table, *destination, TILE_BYTES)
+        tile = _slot(context, builder, table, tiles, slot, TILE_BYTES)
         operands = [source, stride, column, center, scale, tile]
         item = context.get_value_type(matrix.dtype)
         builder.call(_reader(builder.module, item, tile.type.pointee, operands), operands)

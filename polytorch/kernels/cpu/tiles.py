@@ -17,7 +17,7 @@ from polytorch.kernels.cpu.simd import accumulate, claim, fma, lanes, load, read
 Array = NDArray[Any]
 
 # Kernels allocate nothing, so they need no reference counts, which would cost more than their arithmetic.
-_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 helper = register_jitable(**_OPTIONS, forceinline=True)
 
 
