@@ -120,7 +120,7 @@ def fit_normal_equations(
             augmented = buffer[:, : len(x) - start]
             monomials(x[start : start + size], degree, augmented)
             augmented[-1] = y[start : start + size]
-            total += augmented @ augmented.T
+            total += np.dot(augmented, augmented.T)  # unlike `@`, it releases the GIL for a small result
         return total
 
     starts = range(0, len(x), size)

@@ -36,9 +36,17 @@ class Scales(NamedTuple):
         return Scales(*(values.to(device) for values in self))
 
 
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, but on a CPU from NumPy, whose huge pages are several times quicker to touch."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(shape, f"f{dtype.itemsize}"))
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
 def standardise(x: Tensor, scales: Scales, dtype: torch.dtype) -> Tensor:
     """(rows, inputs) raw values to (inputs, rows) values of `u`. Centring happens before any cast."""
-    u = ((x.T.contiguous() - scales.center[:, None]) * scales.scale[:, None]).to(dtype)
+    u = x.T.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+    u = u.sub_(scales.center[:, None]).mul_(scales.scale[:, None]).to(dtype)
     return scales.mixing.to(dtype) @ u if scales.mixing.numel() else u
 
 
@@ -78,13 +86,7 @@ class Basis:
             values = features(x, scales, self._pairs, terms.stages[1], dtype)
             return torch.cat([values, values.new_empty(spare, len(x))]) if spare else values
         # With many rows, more calls that copy nothing beat fewer that gather.
-        shape = (len(terms) + spare, len(x))
-        # NumPy asks for huge pages, which makes a large chunk several times quicker to touch.
-        out = (
-            torch.from_numpy(np.empty(shape, f"f{dtype.itemsize}"))
-            if x.is_cpu
-            else x.new_empty(shape, dtype=dtype)
-        )
+        out = empty((len(terms) + spare, len(x)), dtype, x.device)
         monic, gain = monic_polynomials(standardise(x, scales, dtype), scales), scales.gain.to(dtype)
         out[0] = 1
         for term, column, power in terms.pure_powers:

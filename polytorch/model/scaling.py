@@ -4,14 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.data.sampling import Sample
 from polytorch.data.selection import SAMPLE_ROWS
 from polytorch.data.strays import Coverage
 from polytorch.data.survey import Survey
-from polytorch.kernels.basis import Scales, standardise
+from polytorch.kernels.basis import Scales, empty, standardise
 from polytorch.kernels.terms import Terms
 from polytorch.settings import Scaling
 
-WHITEN_ABOVE = 3.0  # the condition number of the standardised inputs
+FEW_TERMS = 32  # so few that descent always takes a preconditioner
+ROUGH_ROWS = 4_096  # enough for a scaling that a preconditioner will follow
+WHITEN_ABOVE = 1.5  # the condition number of the standardised inputs
 DEPENDENT_BELOW = 1e-9  # the part of an input that the earlier ones do not explain
 ORTHONORMAL_WITHIN = 1e-8
 
@@ -47,18 +50,26 @@ def fit_scales(
         )
     scales = power_scales(terms, inputs.mean, 1 / _positive(inputs.deviation), len(targets.mean))
     if kind == "orthonormal":
-        rows = coverage.sample(SAMPLE_ROWS, random).weighted
-        weight = rows.weights() / rows.weights().sum()
         # The median and a power of two leave the bulk of the values unrounded, whatever the outliers.
         scales = scales._replace(center=coverage.median, scale=_power_of_two(scales.scale))
-        u = standardise(rows.x, scales, torch.float64)
+        few = max(ROUGH_ROWS, 40 * terms.inputs) * (1 if coverage.strays is None else 8)
+        u, weight = _standardised(coverage.sample(few, random), scales)
         if (mixing := _whitening(u, weight, terms)) is not None:
             scales, u = scales._replace(mixing=mixing), mixing @ u
+        elif len(terms) > FEW_TERMS and len(weight) < len(coverage.bulk):
+            # Descent may get no other preconditioner, and then more rows here save passes.
+            u, weight = _standardised(coverage.sample(SAMPLE_ROWS, random), scales)
         shift, coupling, gain = _recurrence(u, weight, terms.limits)
         scales = scales._replace(shift=shift, coupling=coupling, gain=gain)
     if not intercept:
         return scales._replace(target_scale=_positive(targets.deviation.hypot(targets.mean)))
     return scales._replace(target_center=targets.mean, target_scale=_positive(targets.deviation))
+
+
+def _standardised(sample: Sample, scales: Scales) -> tuple[Tensor, Tensor]:
+    """The sample's `u`, and weights that add up to one."""
+    weight = sample.weighted.weights()
+    return standardise(sample.rows.x, scales, torch.float64), weight / weight.sum()
 
 
 def _positive(deviation: Tensor) -> Tensor:
@@ -100,11 +111,12 @@ def _whitening(u: Tensor, weight: Tensor, terms: Terms) -> Tensor | None:
 def _recurrence(u: Tensor, weight: Tensor, limits: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
     """The shifts, couplings and gains of polynomials that are orthonormal on each input (Stieltjes)."""
     highest = max(limits)
-    values = u.new_empty(highest + 1, *u.shape)  # ψ times the root of the weight
+    space = empty((highest + 2, *u.shape), u.dtype, u.device)
+    values, squares = space[1:], space[0]  # ψ times the root of the weight
     norms, shift = u.new_empty(highest + 1, len(u)), u.new_empty(highest, len(u))
     values[0] = weight.sqrt()
     for power in range(highest + 1):
-        squares = values[power].square()
+        torch.mul(values[power], values[power], out=squares)
         norms[power] = squares.sum(1)
         if power < highest:
             shift[power] = squares.mul_(u).sum(1) / norms[power]

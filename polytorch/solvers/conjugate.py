@@ -22,6 +22,7 @@ from polytorch.solvers.robust import huber_points
 MAX_REDRAWS = 2
 STALL_STEPS = 5  # without a better gradient, after which rounding is all that is left
 WARM_UP_STEPS = 5
+SMALL_BATCH = 1_024
 HEAD = 0.25  # the share of the rows in the last batch before all of them
 
 
@@ -97,28 +98,31 @@ class Conjugate:
         return self._objective.on_all(weights, self._dtype)
 
     def _warm_up(self, weights: Tensor) -> Tensor:
-        """Steps on a sample until its own noise is all that is left, then one on a far larger batch."""
-        problem, preconditioner = self._problem, self.preconditioner
-        gauge = Gauge(self._objective, preconditioner, self._tolerance)
-        sample = preconditioner.sample or problem.coverage.whole()
-        long = problem.survey.rows * HEAD >= 6 * len(sample)
-        if long and problem.coverage.strays is None and len(sample) > 2_000 * problem.size:
-            sample = sample.thinned(len(sample) // 16, self._random)
-        self._dtype, noise = self._objective.final_dtype, math.sqrt(problem.size / len(sample))
-        slope_at = partial(self._objective.on_sample, sample.weighted, dtype=self._dtype)
-        for point in islice(conjugate_points(slope_at, weights, preconditioner.factor.solve), WARM_UP_STEPS):
-            if (reading := self._visit(point, gauge, len(sample))).distance < noise:
-                break
-        if math.isfinite(reading.distance):
-            weights = point.weights
+        """Steps on growing batches, each until its own noise is all that is left."""
+        problem, factor = self._problem, self.preconditioner.factor
+        gauge = Gauge(self._objective, self.preconditioner, self._tolerance)
+        sample = self.preconditioner.sample or problem.coverage.whole()
+        batches, small = [sample], max(SMALL_BATCH, 200 * problem.size)
+        head = int(problem.survey.rows * HEAD)
+        with_head = head >= 6 * len(sample)
+        if len(sample) >= 4 * small and problem.coverage.strays is None and self._redraws == MAX_REDRAWS:
+            batches = [sample.thinned(small, self._random)] + ([] if with_head else batches)
+
+        self._dtype = self._objective.final_dtype
+        for batch in batches:
+            slope_at = partial(self._objective.on_sample, batch.weighted, dtype=self._dtype)
+            noise = math.sqrt(problem.size / len(batch))
+            for point in islice(conjugate_points(slope_at, weights, factor.solve), WARM_UP_STEPS):
+                if (reading := self._visit(point, gauge, len(batch))).distance < noise:
+                    break
+            if math.isfinite(reading.distance):
+                weights = point.weights
         self._choose_dtype(reading, noise)
-        if long:
+        if with_head:
             slope = self._objective.on_head(weights, HEAD, self._dtype)
-            point = Point(
-                weights, slope, preconditioner.factor.solve(slope.gradient), torch.ones_like(slope.loss)
-            )
+            point = Point(weights, slope, factor.solve(slope.gradient), torch.ones_like(slope.loss))
             # On sorted rows the step is far longer than the sample's noise can explain, and is not taken.
-            if self._visit(point, gauge, int(problem.survey.rows * HEAD)).distance < 3 * noise:
+            if self._visit(point, gauge, head).distance < 3 * noise:
                 weights = weights - point.newton
         return weights
 
@@ -134,7 +138,7 @@ class Conjugate:
 
     def _choose_dtype(self, reading: Reading, expected: float) -> None:
         """float32 serves while the next gap will be well above its rounding, and above the tolerance."""
-        rough = expected > max(4 * reading.rough_rounding, self._tolerance)
+        rough = expected > max(reading.rough_rounding, self._tolerance)
         self._dtype = self._objective.rough_dtype if rough else self._objective.final_dtype
 
     def _at_floor(self, reading: Reading, steps_since_best: int) -> bool:

@@ -146,15 +146,16 @@ def gram(
 
     def product(item: Any) -> Tensor:
         chunk = design(item)
-        if not chunk.is_cpu or len(chunk) * chunk.numel() < 2**21:
+        if not chunk.is_cpu or chunk.numel() < 2**14:
             return chunk @ chunk.T
-        # NumPy computes only one triangle of a symmetric product, which torch cannot.
-        with np.errstate(over="ignore", invalid="ignore"), serial_blas() if pooled else nullcontext():
-            return torch.from_numpy(chunk.numpy() @ chunk.numpy().T)
+        with np.errstate(over="ignore", invalid="ignore"):  # NumPy computes only one triangle; torch cannot
+            values = chunk.numpy()
+            return torch.from_numpy(np.dot(values, values.T) if values.flags.c_contiguous else values @ values.T)
 
     pooled = total.is_cpu and len(total) < LARGE_TERMS
-    for part in in_parallel(product, items) if pooled else map(product, items):
-        total += part
+    with serial_blas() if pooled else nullcontext():
+        for part in in_parallel(product, items) if pooled else map(product, items):
+            total += part
     return total
 
 

@@ -6,6 +6,7 @@ the gap. It is never stored in the model.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -15,14 +16,15 @@ import torch
 from torch import Tensor
 
 from polytorch.data.sampling import PrioritySampler, Sample
-from polytorch.kernels.reference import without_tf32
+from polytorch.kernels.basis import standardise
+from polytorch.kernels.reference import Kernels, without_tf32
 from polytorch.kernels.rows import Rows
+from polytorch.model.scaling import FEW_TERMS
 from polytorch.solvers.directions import conjugate_points
 from polytorch.solvers.factor import Factor, Identity, Spectral, cholesky, refuse_unfactorable
 from polytorch.solvers.objective import Objective
 
 ALL_ROWS, ALL_ROWS_PER_TERM = 10_000, 40  # up to the larger of these, the sample is every row
-FEW_TERMS = 32  # so few that a factor costs less than testing whether one is needed
 MANY_TERMS = 500
 SKETCHES = 4  # random weights per estimate of the leverages
 MAX_REDRAWS = 5
@@ -65,21 +67,21 @@ class Preconditioning:
         if (lowest := self._probe()) is not None:
             return Preconditioner(self.identity, PROBE_MARGIN / lowest)
         if problem.size > MANY_TERMS:  # a factor costs many passes, so spend one on choosing its rows
-            built = self._from(self._scan(self.identity)[1])
+            built = self._from(self._scan(self._guessed_leverage())[1])
         else:
             built = self._from(problem.coverage.sample(self._size, self._random))
         return self._completed(built)
 
     def redrawn(self, current: Preconditioner) -> Preconditioner:
         """A better one, from rows drawn by their leverage under `current`."""
-        return self._completed(self._from(self._scan(current.factor)[1]))
+        return self._completed(self._from(self._scan(self._sketched_leverage(current.factor))[1]))
 
     def _completed(self, current: Preconditioner) -> Preconditioner:
         """Test on all rows the directions that a sample lacks. If they are real, descent cannot tell."""
         for _ in range(MAX_REDRAWS):
             if current.factor.rank == self._problem.size:
                 return current
-            total, sample = self._scan(current.factor)
+            total, sample = self._scan(self._sketched_leverage(current.factor))
             if total <= 3 * current.factor.rank + 4:  # the true leverages add up to the rank
                 return current
             current = self._from(sample)
@@ -90,7 +92,8 @@ class Preconditioning:
         problem, objective = self._problem, self._objective
         size = max(10 * problem.size, 4096)
         cheaper_to_factor = problem.size <= MANY_TERMS and problem.survey.rows < 16 * size
-        if problem.size <= FEW_TERMS or cheaper_to_factor or problem.coverage.strays is not None:
+        unlikely = problem.coverage.strays is not None or problem.basis.scales.mixing.numel()
+        if problem.size <= FEW_TERMS or cheaper_to_factor or unlikely:
             return None
         sample = problem.coverage.sample(size, self._random).weighted
         # The known weights are zero, so the weights are the error.
@@ -112,7 +115,7 @@ class Preconditioning:
             return Preconditioner(factor, 1.01, sample)
         # A row that stands for k overstates the curvature at most k times. Where every direction rests on
         # many rows, Chernoff's bound says that chance does far less, bar one sample in 1e9.
-        leverage = self._leverage(sample.weighted, factor.sketch(self._normals(2 * SKETCHES)))
+        leverage = self._sketched_leverage(factor, 2 * SKETCHES)(sample.weighted)
         counts, light = sample.counts(), leverage <= 1 / WELL_SUPPORTED
         most, heavy, highest = (float(each.max()) for each in (counts, counts * ~light, leverage * light))
         chance = 1 + 6.3 * math.sqrt(highest) + 60 * highest
@@ -124,39 +127,62 @@ class Preconditioning:
         attempts = [(torch.float64, 1e-3)] if len(rows) >= problem.size else []
         if (
             without_tf32(objective.rough_dtype, problem.device) == torch.float32
-            and problem.size > FEW_TERMS
             and len(rows) < problem.survey.rows
         ):
             attempts.insert(0, (torch.float32, 0.02))
         for dtype, error in attempts:
-            if factor := cholesky(objective.gram(rows, dtype), error):
+            if factor := cholesky(self._gram(rows, dtype), error):
                 return factor
         return Spectral(objective.triangle(rows))
 
-    def _scan(self, factor: Factor) -> tuple[float, Sample]:
-        """One pass: the sum of all rows' leverages under this factor, and a sample drawn by them."""
+    def _gram(self, rows: Rows, dtype: torch.dtype) -> Tensor:
+        objective, size = self._objective, self._problem.size
+        if size > FEW_TERMS // 2 or type(objective.kernels) is Kernels:
+            return objective.gram(rows, dtype)
+        # With so few terms, a fused gradient for each is quicker than writing the design out.
+        columns = torch.eye(size, dtype=torch.float64, device=self._problem.device)
+        return objective.curvature(rows, columns, dtype).gradient.to(dtype)
+
+    def _scan(self, leverage_of: Callable[[Rows], Tensor]) -> tuple[float, Sample]:
+        """One pass: the sum of all rows' leverages, and a sample drawn by them."""
         problem, data = self._problem, self._problem.data
-        many = problem.size > MANY_TERMS
-        sketch = factor.sketch(self._normals(SKETCHES * (2 if many else 1)))
         seed = int(self._random.integers(2**62)) + data.workers.rank
         sampler = PrioritySampler(self._size, problem.survey.sample.rows[:0], seed)
-        total = sketch.new_zeros(())
-        for rows in data.batches("preconditioning", SCAN_ROWS * (64 if sketch.is_cuda else 1)):
-            leverage = self._leverage(rows, sketch).nan_to_num(1e300, 1e300)
+        total = problem.total_squares.new_zeros(())
+        for rows in data.batches("preconditioning", SCAN_ROWS * (64 if total.is_cuda else 1)):
+            leverage = leverage_of(rows).nan_to_num(1e300, 1e300)
             total += leverage.sum()
             # No true leverage passes 1, and an even share guards against a low estimate.
             capped = leverage.where(leverage < 1, 1 + leverage.log())
             sampler.offer(rows, capped + 0.25 * problem.size / problem.survey.rows)
         return float(data.workers.sum(total)), sampler.sample(data.workers)
 
-    def _leverage(self, rows: Rows, sketch: Tensor) -> Tensor:
-        leverage = self._objective.predict(rows.x, sketch / math.sqrt(sketch.shape[1])).square_().sum(1)
-        return leverage if rows.weight is None else leverage * rows.weight
+    def _sketched_leverage(self, factor: Factor, sketches: int = SKETCHES) -> Callable[[Rows], Tensor]:
+        if self._problem.size > MANY_TERMS:  # where a better sample is worth a slower scan
+            sketches = 2 * SKETCHES
+        weights = factor.sketch(self._normals(sketches)) / math.sqrt(sketches)
+        return lambda rows: _weighted(self._objective.predict(rows.x, weights).square_().sum(1), rows)
+
+    def _guessed_leverage(self) -> Callable[[Rows], Tensor]:
+        """With no factor yet: leverage grows about as a power of a row's distance from the centre."""
+        problem, scales = self._problem, self._problem.basis.scales
+
+        def reach(rows: Rows) -> Tensor:
+            u = standardise(rows.x, scales, torch.float64).sub_(scales.shift[0, :, None])
+            squares = scales.gain[1].square() @ u.square_()
+            return _weighted(squares.add_(1).pow_(0.6 * problem.basis.terms.degree), rows)
+
+        typical = reach(problem.survey.sample.rows).median() * problem.survey.rows / problem.size
+        return lambda rows: reach(rows) / (2 * typical)
 
     def _normals(self, columns: int) -> Tensor:
         return torch.from_numpy(self._random.standard_normal((self._problem.size, columns))).to(
             self._problem.device
         )
+
+
+def _weighted(values: Tensor, rows: Rows) -> Tensor:
+    return values if rows.weight is None else values.mul_(rows.weight)
 
 
 def all_rows_limit(terms: int) -> int:

@@ -1,6 +1,7 @@
 """The Numba back end: tensors in, compiled loops on a thread pool, tensors out."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numba
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.cpu import tiles
-from polytorch.kernels.cpu.layout import Layout, Numbers, gather_numbers, lay_out
+from polytorch.kernels.cpu.layout import Layout, Numbers, gather_numbers, lay_out, padded
 from polytorch.kernels.cpu.simd import REGISTER_BYTES, TILE_BYTES
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
@@ -48,8 +49,8 @@ class NumbaKernels(Kernels):
         out = _aligned((chunks, 4, columns, TILE_BYTES // 8), np.float64, 0)
         out[:, 0], out[:, 1] = np.inf, -np.inf
         matrices = (values.numpy(), _column(weight))
-        arguments = (pivot.contiguous().numpy(), out.reshape(chunks, 4 * columns, -1))
-        _run(tiles.summarise, matrices, arguments, size, lambda: (_table(2, torch.float64),))
+        arguments = (pivot.contiguous().numpy(), _identity(columns), out.reshape(chunks, 4 * columns, -1))
+        _run(tiles.summarise, matrices, arguments, size, lambda: (_table(columns + 2, torch.float64),))
         with np.errstate(invalid="ignore", over="ignore"):
             parts = [out[:, 0].min((0, 2)), out[:, 1].max((0, 2)), *out[:, 2:].sum((0, 3))]
         return torch.from_numpy(np.array(parts))
@@ -57,15 +58,18 @@ class NumbaKernels(Kernels):
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         if len(x) < TILE_ROWS:
             return super().evaluate(x, weights, dtype)
-        return self._per_row(tiles.evaluate, x, self._cell_weights(weights, dtype), dtype, np.float64).T
+        return self._per_row(
+            tiles.evaluate, (x.numpy(),), self._cell_weights(weights, dtype), dtype, np.float64
+        ).T
 
     def design(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Tensor:
         if len(rows) < TILE_ROWS:
             return super().design(rows, dtype)
         kind = NUMPY_DTYPE[dtype]
         with np.errstate(over="ignore"):
-            features = self._per_row(tiles.design, rows.x, self._gains.astype(kind), dtype, kind)
-        return features if rows.weight is None else features.mul_(rows.weight.sqrt().to(dtype))
+            gains = self._gains.astype(kind)
+        root = _column(None if rows.weight is None else rows.weight.sqrt())
+        return self._per_row(tiles.design, (rows.x.numpy(), root), gains, dtype, kind)
 
     def gradient(
         self, rows: Rows, weights: Tensor, dtype: torch.dtype = torch.float64, huber: Tensor | None = None
@@ -95,15 +99,18 @@ class NumbaKernels(Kernels):
         sums[-1] = totals[0]
         return torch.from_numpy(sums)
 
-    def _per_row(self, kernel: Any, x: Tensor, factors: Array, dtype: torch.dtype, kind: DTypeLike) -> Tensor:
+    def _per_row(
+        self, kernel: Any, matrices: tuple[Array, ...], factors: Array, dtype: torch.dtype, kind: DTypeLike
+    ) -> Tensor:
         """Run a kernel that writes, for each entry of `factors`, one value per row."""
+        rows = len(matrices[0])
         # An odd number of cache lines apart, so that the outputs fall in different cache sets.
-        width = len(x) + -len(x) % 32 + 16
+        width = rows + -rows % 32 + 16
         out = _aligned((len(factors), width), kind)
-        size, _ = _chunking(len(x), factors.size + 8, 1)
-        slots = self._layout.slots
-        _run(kernel, (x.numpy(),), (*self._plan(dtype), factors, out), size, lambda: (_table(slots, dtype),))
-        return torch.from_numpy(out[:, : len(x)])
+        size, _ = _chunking(rows, factors.size + 8, 1)
+        slots = self._layout.slots + 1
+        _run(kernel, matrices, (*self._plan(dtype), factors, out), size, lambda: (_table(slots, dtype),))
+        return torch.from_numpy(out[:, :rows])
 
     def _plan(self, dtype: torch.dtype) -> tuple[Layout, Numbers]:
         if dtype not in self._numbers:
@@ -118,6 +125,12 @@ class NumbaKernels(Kernels):
         with np.errstate(invalid="ignore", over="ignore"):
             cells[:, self._layout.cells] = weights.numpy().T * self._gains
         return cells
+
+
+@lru_cache(maxsize=8)
+def _identity(columns: int) -> tuple[Array, Array, Array]:
+    """The centres, scales and slots that read each column as it is."""
+    return padded(np.zeros(columns), 0.0), padded(np.ones(columns), 0.0), padded(np.arange(columns), columns)
 
 
 def _column(weight: Tensor | None) -> Array:

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from polytorch.kernels.basis import Scales
 from polytorch.kernels.terms import Terms, total_degree
@@ -19,6 +19,7 @@ class Layout(NamedTuple):
 
     columns: NDArray[np.int64]  # the inputs that some term uses
     limits: NDArray[np.int64]  # the highest power of each
+    first_slots: NDArray[np.int64]  # [any input]: the slot of its first power, or a spare one; padded
     powers: NDArray[np.int64]  # [input, power - 1]: the slot of that pure power
     products: NDArray[np.int64]  # (slot, slot, slot): the first is the product of the others
     pairs: NDArray[np.int64]  # [term]: the slots of its two halves
@@ -29,7 +30,7 @@ class Layout(NamedTuple):
 
 
 class Numbers(NamedTuple):
-    """`Scales` for the inputs in use, input first, with the recurrence in the precision of the pass."""
+    """`Scales`, with the recurrence for the inputs in use, input first, in the precision of the pass."""
 
     center: NDArray[np.float64]
     scale: NDArray[np.float64]
@@ -69,21 +70,27 @@ def lay_out(terms: Terms) -> Layout:
     return Layout(
         np.array(columns, np.int64),
         np.array([min(terms.limits[column], terms.degree) for column in columns], np.int64),
+        padded([slot.get(((column, 1),), len(table)) for column in range(terms.inputs)], len(table)),
         np.array(powers, np.int64).reshape(len(columns), terms.degree),
         np.array(products, np.int64).reshape(-1, 3),
         pairs,
         np.array(strips, np.int64),
         cells,
         cell_count,
-        len(table),
+        len(table) + 1,
     )
+
+
+def padded(values: ArrayLike, spare: float) -> NDArray[Any]:
+    """One value per column, and enough more that whole registers can be read."""
+    return np.append(values, [spare] * 8)
 
 
 def gather_numbers(scales: Scales, columns: NDArray[np.int64], dtype: DTypeLike) -> Numbers:
     mixing = scales.mixing.numpy()
     return Numbers(
-        scales.center.numpy()[columns],
-        scales.scale.numpy()[columns],
+        padded(scales.center.numpy(), 0.0),
+        padded(scales.scale.numpy(), 0.0),
         np.ascontiguousarray(mixing[np.ix_(columns, columns)] if mixing.size else mixing, dtype),
         np.ascontiguousarray(scales.shift.numpy().T[columns], dtype),
         np.ascontiguousarray(scales.coupling.numpy().T[columns], dtype),

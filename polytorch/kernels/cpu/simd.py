@@ -17,11 +17,10 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 _AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
 REGISTER_BYTES = 64 if _AVX512 else 32
 TILE_BYTES = 512 if _AVX512 else 128  # a quarter of the register file, as kernels keep three tiles live
-PREFETCH_ROWS = 512
 
 Typed = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: a signature and a code generator
 intrinsic: Any = extending.intrinsic  # its own annotations keep the `typing` argument that callers omit
-_INT, _BYTE = ir.IntType(32), ir.IntType(8)
+INT = ir.IntType(32)
 
 
 class Vector(types.Type):
@@ -42,20 +41,20 @@ def _vector(dtype: types.Float, size: int) -> Vector:
     return Vector(dtype, size * 8 // dtype.bitwidth)
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, index: list[Any]) -> Any:
+def address_of(context: Any, builder: Any, kind: Any, array: Any, index: list[Any]) -> Any:
     return cgutils.get_item_pointer(
         context, builder, kind, context.make_array(kind)(context, builder, array), index
     )
 
 
-def _slot(context: Any, builder: Any, kind: Any, array: Any, slot: Any, size: int) -> Any:
+def slot_address(context: Any, builder: Any, kind: Any, array: Any, slot: Any, size: int) -> Any:
     """The address of a row of an aligned array whose rows are vectors of `size` bytes."""
     vector = context.get_value_type(_vector(kind.dtype, size))
     data = context.make_array(kind)(context, builder, array).data
     return builder.gep(builder.bitcast(data, vector.as_pointer()), [slot])
 
 
-def _cast(builder: Any, vector: Any, element: Any) -> Any:
+def cast(builder: Any, vector: Any, element: Any) -> Any:
     if vector.type.element == element:
         return vector
     resize = builder.fpext if element == ir.DoubleType() else builder.fptrunc
@@ -63,13 +62,13 @@ def _cast(builder: Any, vector: Any, element: Any) -> Any:
 
 
 def _pick(builder: Any, vector: Any, picks: list[int]) -> Any:
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT, len(picks)), picks))
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(INT, len(picks)), picks))
 
 
-def _broadcast(builder: Any, value: Any, lanes: int) -> Any:
+def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     if isinstance(value.type, ir.VectorType):
         return value
-    single = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, _INT(0))
+    single = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, INT(0))
     return _pick(builder, single, [0] * lanes)
 
 
@@ -91,7 +90,7 @@ def _define(function: Any, build: Callable[..., Any]) -> None:
         return a if isinstance(a, Vector) and b in (a, a.dtype) else None
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return build(builder, args[0], _broadcast(builder, args[1], signature.return_type.lanes))
+        return build(builder, args[0], broadcast(builder, args[1], signature.return_type.lanes))
 
     type_callable(function)(lambda context: typer)
     lower_builtin(function, Vector, Vector)(lower)
@@ -110,7 +109,7 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Typed:
     """a * b + c, for vectors a and c and a vector or scalar b."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _fma(builder, args[0], _broadcast(builder, args[1], a.lanes), args[2])
+        return _fma(builder, args[0], broadcast(builder, args[1], a.lanes), args[2])
 
     return a(a, b, c), generate
 
@@ -134,7 +133,7 @@ def load(typing: Any, table: Any, slot: Any) -> Typed:
     """The tile `table[slot]`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_slot(context, builder, table, args[0], args[1], TILE_BYTES), align=64)
+        return builder.load(slot_address(context, builder, table, args[0], args[1], TILE_BYTES), align=64)
 
     return _vector(table.dtype, TILE_BYTES)(table, types.intp), generate
 
@@ -144,7 +143,7 @@ def store(typing: Any, table: Any, slot: Any, tile: Any) -> Typed:
     """table[slot] = tile."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _slot(context, builder, table, args[0], args[1], TILE_BYTES), align=64)
+        builder.store(args[2], slot_address(context, builder, table, args[0], args[1], TILE_BYTES), align=64)
 
     return types.none(table, types.intp, tile), generate
 
@@ -154,7 +153,7 @@ def accumulate(typing: Any, sums: Any, slot: Any, a: Any, b: Any) -> Typed:
     """Add the products of two tiles into `sums[slot]`, which is one register wide."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _slot(context, builder, sums, args[0], args[1], REGISTER_BYTES)
+        address = slot_address(context, builder, sums, args[0], args[1], REGISTER_BYTES)
         total = builder.load(address, align=REGISTER_BYTES)
         for first in range(0, a.lanes, total.type.count):
             picks = list(range(first, first + total.type.count))
@@ -169,80 +168,11 @@ def write(typing: Any, matrix: Any, row: Any, start: Any, tile: Any) -> Typed:
     """Write a tile from `matrix[row, start]` on, in the matrix's precision."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        value = _cast(builder, args[3], context.get_value_type(matrix.dtype))
-        address = _address(context, builder, matrix, args[0], list(args[1:3]))
+        value = cast(builder, args[3], context.get_value_type(matrix.dtype))
+        address = address_of(context, builder, matrix, args[0], list(args[1:3]))
         builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
     return types.none(matrix, types.intp, types.intp, tile), generate
-
-
-@intrinsic
-def read(
-    typing: Any, matrix: Any, start: Any, column: Any, center: Any, scale: Any, table: Any, slot: Any
-) -> Typed:
-    """table[slot] = (matrix[start:, column] - center) * scale, computed in float64, for any strides."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        array, start, column, center, scale, tiles, slot = args
-        stride = builder.extract_value(context.make_array(matrix)(context, builder, array).strides, 0)
-        source = _address(context, builder, matrix, array, [start, column])
-        tile = _slot(context, builder, table, tiles, slot, TILE_BYTES)
-        operands = [source, stride, column, center, scale, tile]
-        item = context.get_value_type(matrix.dtype)
-        builder.call(_reader(builder.module, item, tile.type.pointee, operands), operands)
-
-    signature = (matrix, types.intp, types.intp, types.float64, types.float64, table, types.intp)
-    return types.none(*signature), generate
-
-
-def _reader(module: Any, item: Any, tile: Any, operands: list[Any]) -> Any:
-    """The body of `read`. Inlined, its addresses become hundreds of loop counters that spill to the stack."""
-    kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
-    name = f"polytorch.read.{item.intrinsic_name}.{tile.element.intrinsic_name}"
-    function = cgutils.get_or_insert_function(module, kind, name)
-    if function.blocks:
-        return function
-    function.linkage = "internal"
-    function.attributes.add("noinline")
-    builder = ir.IRBuilder(function.append_basic_block())
-    source, stride, column, center, scale, destination = function.args
-    width, number = REGISTER_BYTES // 8, stride.type
-    register = ir.VectorType(item, width)
-    center, scale = _broadcast(builder, center, width), _broadcast(builder, scale, width)
-
-    def row(index: Any, pointee: Any) -> Any:
-        return cgutils.pointer_add(builder, source, builder.mul(index, stride), pointee.as_pointer())
-
-    def contiguous(first: Any) -> Any:
-        _prefetch(builder, row(builder.add(first, number(PREFETCH_ROWS)), _BYTE))
-        return builder.load(row(first, register), align=1)
-
-    def strided(first: Any) -> Any:
-        # Between them, the columns of a row-major matrix touch every cache line of a later tile.
-        ahead = builder.add(builder.and_(column, number(width - 1)), number(PREFETCH_ROWS))
-        _prefetch(builder, row(builder.add(first, ahead), _BYTE))
-        values = register(ir.Undefined)
-        for lane in range(width):  # plain loads beat the hardware's gather instruction
-            value = builder.load(row(builder.add(first, number(lane)), item), align=1)
-            values = builder.insert_element(values, value, _INT(lane))
-        return values
-
-    size = number(8 if item == ir.DoubleType() else 4)
-    with builder.if_else(builder.icmp_signed("==", stride, size)) as branches:
-        for branch, fetch in zip(branches, (contiguous, strided), strict=True):
-            with branch, cgutils.for_range(builder, number(tile.count // width)) as loop:
-                values = _cast(builder, fetch(builder.mul(loop.index, number(width))), ir.DoubleType())
-                values = _cast(builder, builder.fmul(builder.fsub(values, center), scale), tile.element)
-                pieces = builder.bitcast(destination, values.type.as_pointer())
-                builder.store(values, builder.gep(pieces, [loop.index]), align=16)
-    builder.ret_void()
-    return function
-
-
-def _prefetch(builder: Any, address: Any) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [address, _INT(0), _INT(3), _INT(1)])  # to read, into every level, as data
 
 
 @intrinsic

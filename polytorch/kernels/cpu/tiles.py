@@ -12,7 +12,8 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from polytorch.kernels.cpu.layout import Layout, Numbers
-from polytorch.kernels.cpu.simd import accumulate, claim, fma, lanes, load, read, store, write, zeros
+from polytorch.kernels.cpu.reading import read, read_columns
+from polytorch.kernels.cpu.simd import accumulate, claim, fma, lanes, load, store, write, zeros
 
 Array = NDArray[Any]
 
@@ -53,8 +54,7 @@ def _read_weights(weight: Array, start: int, repeats: int, table: Array, slot: i
 def _fill(x: Array, start: int, layout: Layout, numbers: Numbers, table: Array) -> None:
     """Both halves' terms for one tile, without their gains."""
     powers = layout.powers
-    for i in range(len(powers)):
-        read(x, start, layout.columns[i], numbers.center[i], numbers.scale[i], table, powers[i, 0])
+    read_columns(x, start, numbers.center, numbers.scale, table, layout.first_slots)
     for i in range(len(numbers.mixing) - 1, -1, -1):  # last first, as each needs the earlier ones unmixed
         u = zeros(table)
         for j in range(i + 1):
@@ -113,6 +113,7 @@ def evaluate(
 @kernel
 def design(
     x: Array,
+    root: Array,
     layout: Layout,
     numbers: Numbers,
     gains: Array,
@@ -121,6 +122,7 @@ def design(
     counter: Array,
     table: Array,
 ) -> None:
+    root_slot = len(table) - 1
     while True:
         first, stop = _claim_rows(counter, size, len(x))
         if first >= stop:
@@ -128,9 +130,11 @@ def design(
         for row in range(first, stop, lanes(table)):
             start = _whole_tile(row, len(x), table)
             _fill(x, start, layout, numbers, table)
+            _read_weights(root, start, 0, table, root_slot)
+            scale = load(table, root_slot)
             for term in range(len(gains)):
                 product = load(table, layout.pairs[term, 0]) * load(table, layout.pairs[term, 1])
-                write(out, term, start, product * gains[term])
+                write(out, term, start, product * gains[term] * scale)
 
 
 @kernel
@@ -185,10 +189,18 @@ def gradient(
 
 @kernel
 def summarise(
-    values: Array, weight: Array, pivot: Array, out: Array, size: int, counter: Array, table: Array
+    values: Array,
+    weight: Array,
+    pivot: Array,
+    identity: tuple[Array, Array, Array],
+    out: Array,
+    size: int,
+    counter: Array,
+    table: Array,
 ) -> None:
     """`out` is (chunks, 4 * columns, lanes): each lane keeps its own minimum, maximum and two sums."""
-    columns = len(pivot)
+    columns, weight_slot = len(pivot), len(table) - 1
+    center, scale, slots = identity
     while True:
         first, stop = _claim_rows(counter, size, len(values))
         if first >= stop:
@@ -196,14 +208,14 @@ def summarise(
         summary = out[first // size]
         for row in range(first, stop, lanes(table)):
             start = _whole_tile(row, len(values), table)
-            _read_weights(weight, start, row - start, table, 1)
+            _read_weights(weight, start, row - start, table, weight_slot)
+            read_columns(values, start, center, scale, table, slots)
             for low in range(columns):
                 high, linear, square = low + columns, low + 2 * columns, low + 3 * columns
-                read(values, start, low, 0.0, 1.0, table, 0)
-                value = load(table, 0)
+                value = load(table, low)
                 store(summary, low, min(value, load(summary, low)))
                 store(summary, high, max(value, load(summary, high)))
                 offset = value - pivot[low]
-                weighted = offset * load(table, 1)
+                weighted = offset * load(table, weight_slot)
                 store(summary, linear, weighted + load(summary, linear))
                 store(summary, square, fma(weighted, offset, load(summary, square)))

@@ -1,0 +1,197 @@
+"""Reading a tile of the user's rows, in any precision and with any strides, into a kernel's table.
+
+Values are centred and scaled in float64 on the way. Each loop is an LLVM function of its own: inlined, its
+addresses become hundreds of loop counters that spill to the stack.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from polytorch.kernels.cpu.simd import (
+    INT,
+    REGISTER_BYTES,
+    TILE_BYTES,
+    Typed,
+    address_of,
+    broadcast,
+    cast,
+    intrinsic,
+    slot_address,
+)
+
+PREFETCH_BYTES = 4096
+WIDTH = REGISTER_BYTES // 8
+BYTE, LONG, DOUBLE = ir.IntType(8), ir.IntType(64), ir.DoubleType()
+
+
+@intrinsic
+def read(
+    typing: Any, matrix: Any, start: Any, column: Any, center: Any, scale: Any, table: Any, slot: Any
+) -> Typed:
+    """table[slot] = (matrix[start:, column] - center) * scale."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        array, start, column, center, scale, tiles, slot = args
+        stride = builder.extract_value(context.make_array(matrix)(context, builder, array).strides, 0)
+        source = address_of(context, builder, matrix, array, [start, column])
+        tile = slot_address(context, builder, table, tiles, slot, TILE_BYTES)
+        _call(builder, _one_column, context.get_value_type(matrix.dtype), tile, source, stride, center, scale)
+
+    return types.none(
+        matrix, types.intp, types.intp, types.float64, types.float64, table, types.intp
+    ), generate
+
+
+@intrinsic
+def read_columns(
+    typing: Any, matrix: Any, start: Any, centers: Any, scales: Any, table: Any, slots: Any
+) -> Typed:
+    """`read` for every column. `centers`, `scales` and `slots` are padded by a register's length."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        array = context.make_array(matrix)(context, builder, args[0])
+        columns = builder.extract_value(array.shape, 1)
+        stride, step = cgutils.unpack_tuple(builder, array.strides)
+        item, tiles = (
+            context.get_value_type(matrix.dtype),
+            slot_address(context, builder, table, args[4], LONG(0), TILE_BYTES),
+        )
+
+        def at(column: Any) -> list[Any]:
+            """Where this column's values, centre, scale and slot are."""
+            lists = ((centers, args[2]), (scales, args[3]), (slots, args[5]))
+            source = address_of(context, builder, matrix, args[0], [args[1], column])
+            return [source, *(address_of(context, builder, kind, values, [column]) for kind, values in lists)]
+
+        row_major = builder.and_(
+            builder.icmp_signed("==", step, _size(item)), builder.icmp_signed(">", columns, LONG(1))
+        )
+        with builder.if_else(row_major) as (by_rows, by_columns):
+            with by_rows, cgutils.for_range_slice(builder, LONG(0), columns, LONG(WIDTH)) as (column, _):
+                source, *lists = at(column)
+                _call(builder, _transposed, item, tiles, source, stride, builder.sub(columns, column), *lists)
+            with by_columns, cgutils.for_range(builder, columns) as loop:
+                source, *lists = at(loop.index)
+                center, scale, slot = map(builder.load, lists)
+                _call(builder, _one_column, item, builder.gep(tiles, [slot]), source, stride, center, scale)
+
+    return types.none(matrix, types.intp, centers, scales, table, slots), generate
+
+
+def _one_column(
+    builder: Any, item: Any, tile: Any, source: Any, stride: Any, center: Any, scale: Any
+) -> None:
+    register = ir.VectorType(item, WIDTH)
+    center, scale = broadcast(builder, center, WIDTH), broadcast(builder, scale, WIDTH)
+
+    def contiguous(first: Any) -> Any:
+        _prefetch(builder, first, LONG(PREFETCH_BYTES))
+        return builder.load(builder.bitcast(first, register.as_pointer()), align=1)
+
+    def strided(first: Any) -> Any:
+        values = register(ir.Undefined)
+        for lane in range(WIDTH):  # plain loads beat the hardware's gather instruction
+            address = _moved(builder, first, builder.mul(stride, LONG(lane)), item)
+            values = builder.insert_element(values, builder.load(address, align=1), INT(lane))
+        return values
+
+    with builder.if_else(builder.icmp_signed("==", stride, _size(item))) as branches:
+        for branch, fetch in zip(branches, (contiguous, strided), strict=True):
+            with branch, cgutils.for_range(builder, LONG(tile.type.pointee.count // WIDTH)) as loop:
+                first = _moved(
+                    builder, source, builder.mul(loop.index, builder.mul(stride, LONG(WIDTH))), item
+                )
+                _store(builder, _scaled(builder, fetch(first), center, scale), tile, loop.index)
+
+
+def _transposed(
+    builder: Any,
+    item: Any,
+    tiles: Any,
+    source: Any,
+    stride: Any,
+    columns: Any,
+    centers: Any,
+    scales: Any,
+    slots: Any,
+) -> None:
+    """Up to a register's width of adjacent columns. Read one by one, they would all hit the same cache bank."""
+    register, wide = ir.VectorType(item, WIDTH), ir.VectorType(DOUBLE, WIDTH)
+    center, scale = (
+        builder.load(builder.bitcast(each, wide.as_pointer()), align=8) for each in (centers, scales)
+    )
+    targets = [builder.gep(tiles, [builder.load(builder.gep(slots, [LONG(at)]))]) for at in range(WIDTH)]
+    mask = builder.icmp_signed(
+        "<", ir.VectorType(LONG, WIDTH)(list(range(WIDTH))), broadcast(builder, columns, WIDTH)
+    )
+    kind = ir.FunctionType(register, [register.as_pointer(), INT, mask.type, register])
+    load = cgutils.get_or_insert_function(
+        builder.module, kind, f"llvm.masked.load.v{WIDTH}{item.intrinsic_name}.p0"
+    )
+    ahead = builder.mul(stride, LONG(tiles.type.pointee.count))
+
+    with cgutils.for_range(builder, LONG(tiles.type.pointee.count // WIDTH)) as loop:
+        block = []
+        for lane in range(WIDTH):
+            row = builder.add(builder.mul(loop.index, LONG(WIDTH)), LONG(lane))
+            address = _moved(builder, source, builder.mul(row, stride), register)
+            _prefetch(builder, address, ahead)
+            block.append(
+                _scaled(builder, builder.call(load, [address, INT(1), mask, register(None)]), center, scale)
+            )
+        half = WIDTH // 2
+        orders = [
+            [index for at in range(first, first + half) for index in (at, at + WIDTH)] for first in (0, half)
+        ]
+        for _ in range(half.bit_length()):  # that many perfect shuffles are a transposition
+            block = [
+                builder.shuffle_vector(block[at], block[at + half], ir.VectorType(INT, WIDTH)(order))
+                for at in range(half)
+                for order in orders
+            ]
+        for values, tile in zip(block, targets, strict=True):
+            _store(builder, values, tile, loop.index)
+
+
+def _call(builder: Any, body: Callable[..., None], item: Any, tile: Any, *operands: Any) -> None:
+    """Call `body` as a function, defining it on first use."""
+    kind = ir.FunctionType(ir.VoidType(), [each.type for each in (tile, *operands)])
+    name = f"polytorch{body.__name__}.{item.intrinsic_name}.{tile.type.pointee.element.intrinsic_name}"
+    function = cgutils.get_or_insert_function(builder.module, kind, name)
+    if not function.blocks:
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        inner = ir.IRBuilder(function.append_basic_block())
+        body(inner, item, *function.args)
+        inner.ret_void()
+    builder.call(function, [tile, *operands])
+
+
+def _size(item: Any) -> Any:
+    return LONG(8 if item == DOUBLE else 4)
+
+
+def _moved(builder: Any, address: Any, offset: Any, pointee: Any) -> Any:
+    return builder.bitcast(
+        builder.gep(builder.bitcast(address, BYTE.as_pointer()), [offset]), pointee.as_pointer()
+    )
+
+
+def _scaled(builder: Any, values: Any, center: Any, scale: Any) -> Any:
+    return builder.fmul(builder.fsub(cast(builder, values, DOUBLE), center), scale)
+
+
+def _store(builder: Any, values: Any, tile: Any, piece: Any) -> None:
+    values = cast(builder, values, tile.type.pointee.element)
+    builder.store(values, builder.gep(builder.bitcast(tile, values.type.as_pointer()), [piece]), align=16)
+
+
+def _prefetch(builder: Any, address: Any, offset: Any) -> None:
+    address = _moved(builder, address, offset, BYTE)
+    kind = ir.FunctionType(ir.VoidType(), [address.type, INT, INT, INT])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, INT(0), INT(3), INT(1)])  # to read, into every level, as data
