@@ -51,17 +51,23 @@ class Job:
     kernels: type[Kernels]
     selection: Selection
     coverage: Coverage
-    search: DegreeSearch | None = None  # after `degree: auto`, which the settings then no longer say
+    searching: bool = False  # for `degree: auto`, up to the degree that the settings now give
+    search: DegreeSearch | None = None  # once that is done
     seconds: float = 0.0  # spent so far
 
     @classmethod
-    def prepare(
+    def prepare(cls, source: Source, settings: FitSettings, progress: Progress | None = None) -> "Job":
+        return cls.survey(source, settings, progress).with_degree()
+
+    @classmethod
+    def survey(
         cls,
         source: Source,
         settings: FitSettings,
         progress: Progress | None = None,
         workers: Workers | None = None,
     ) -> "Job":
+        """Every worker runs this, so none of its branches may depend on how a processor rounds."""
         started = time.perf_counter()
         inputs, search = len(source.schema.inputs), settings.degree == "auto"
         if search:
@@ -82,17 +88,22 @@ class Job:
         selection = select_rows(
             data, kernels, sample_size, settings.seed, settings.validation, settings.missing
         )
-        job = cls(source, settings, kernels, selection, cover(selection.training, max(limits), settings.seed))
-        return replace(job._searched() if search else job, seconds=time.perf_counter() - started)
+        coverage = cover(selection.training, max(limits), settings.seed)
+        return cls(
+            source, settings, kernels, selection, coverage, search, seconds=time.perf_counter() - started
+        )
 
-    def _searched(self) -> "Job":
-        """This job at the best degree up to its own."""
+    def with_degree(self) -> "Job":
+        """This job at the best degree up to its own, if it is searching for one."""
+        if not self.searching:
+            return self
+        clock = self.selection.training.data.journal.clock
+        started = clock()
         model = self.new_model(scaling="orthonormal")
         problem = self.problem(model, degree="auto")
         search = search_degrees(problem, self.kernels(problem.basis), self.settings.seed)
-        return replace(
-            self, settings=self.settings.model_copy(update={"degree": search.degree}), search=search
-        )
+        settings, seconds = self._changed({"degree": search.degree}), self.seconds + clock() - started
+        return replace(self, settings=settings, searching=False, search=search, seconds=seconds)
 
     def new_model(self, **changes: object) -> Polynomial:
         """The model of the settings, with these changes to them, before its scaling is fitted."""

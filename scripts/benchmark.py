@@ -208,15 +208,12 @@ def main() -> None:
                 "\n".join(f"  {label:<36}{value:8.2f}" for label, value in costs(name, options.scale).items())
             )
             continue
-        ours, closed, *peers = compare(workload)
-        for row in (ours, closed, *peers):
+        ours, *others = compare(workload)
+        for row in (ours, *others):
             spread = f"({row['fastest']:.4f} to {row['slowest']:.4f})"
-            print(f"  {row['solver']:<31}{row['seconds']:9.4f} s {spread:<22} gap {row['gap']:.0e}")
-        best = min((row for row in peers if row["gap"] < TOLERANCE), key=lambda row: row["seconds"])
-        verdict = (
-            f"{best['seconds'] / ours['seconds']:.1f}× faster" if ours["gap"] < TOLERANCE else "less accurate"
-        )
-        print(f"  polytorch.fit, in {ours['passes']:.1f} passes, is {verdict} than {best['solver']}")
+            ratio = f"{row['seconds'] / ours['seconds']:7.1f}×" if row["gap"] < TOLERANCE else "  inexact"
+            note = f"{ours['passes']:7.1f} passes" if row is ours else ratio
+            print(f"  {row['solver']:<31}{row['seconds']:9.4f} s {spread:<22} gap {row['gap']:.0e} {note}")
 
 
 if __name__ == "__main__":

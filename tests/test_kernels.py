@@ -17,6 +17,13 @@ def test_contract(kernels, case):
     check_kernels(kernels, CASES[case], "cpu")
 
 
+@pytest.mark.parametrize("arithmetic", [torch.float32, torch.float64])
+def test_the_unrolled_curve(monkeypatch, arithmetic):
+    monkeypatch.setattr("polytorch.kernels.cpu.launch.UNROLLED_ROWS", 0)
+    monkeypatch.setattr("polytorch.kernels.cpu.tiles.gradient", None)
+    check_kernels(NumbaKernels, Case(1_031, (5,), 5, weighted=True, arithmetic=arithmetic), "cpu")
+
+
 def test_many_chunks_give_the_same_sums_on_any_number_of_threads():
     case = Case(100_003, (3, 3, 3), 3, weighted=True)
     check_kernels(NumbaKernels, case, "cpu")

@@ -150,7 +150,9 @@ def gram(
             return chunk @ chunk.T
         with np.errstate(over="ignore", invalid="ignore"):  # NumPy computes only one triangle; torch cannot
             values = chunk.numpy()
-            return torch.from_numpy(np.dot(values, values.T) if values.flags.c_contiguous else values @ values.T)
+            return torch.from_numpy(
+                np.dot(values, values.T) if values.flags.c_contiguous else values @ values.T
+            )
 
     pooled = total.is_cpu and len(total) < LARGE_TERMS
     with serial_blas() if pooled else nullcontext():

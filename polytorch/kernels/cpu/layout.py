@@ -86,8 +86,8 @@ def padded(values: ArrayLike, spare: float) -> NDArray[Any]:
     return np.append(values, [spare] * 8)
 
 
-def gather_numbers(scales: Scales, columns: NDArray[np.int64], dtype: DTypeLike) -> Numbers:
-    mixing = scales.mixing.numpy()
+def gather_numbers(scales: Scales, layout: Layout, dtype: DTypeLike) -> Numbers:
+    columns, mixing = layout.columns, scales.mixing.numpy()
     return Numbers(
         padded(scales.center.numpy(), 0.0),
         padded(scales.scale.numpy(), 0.0),

@@ -72,7 +72,7 @@ def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     return _pick(builder, single, [0] * lanes)
 
 
-def _fma(builder: Any, *operands: Any) -> Any:
+def multiply_add(builder: Any, *operands: Any) -> Any:
     kind = operands[0].type
     name = f"llvm.fmuladd.v{kind.count}{kind.element.intrinsic_name}"
     function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind] * 3), name)
@@ -109,7 +109,7 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Typed:
     """a * b + c, for vectors a and c and a vector or scalar b."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _fma(builder, args[0], broadcast(builder, args[1], a.lanes), args[2])
+        return multiply_add(builder, args[0], broadcast(builder, args[1], a.lanes), args[2])
 
     return a(a, b, c), generate
 
@@ -157,7 +157,9 @@ def accumulate(typing: Any, sums: Any, slot: Any, a: Any, b: Any) -> Typed:
         total = builder.load(address, align=REGISTER_BYTES)
         for first in range(0, a.lanes, total.type.count):
             picks = list(range(first, first + total.type.count))
-            total = _fma(builder, _pick(builder, args[2], picks), _pick(builder, args[3], picks), total)
+            total = multiply_add(
+                builder, _pick(builder, args[2], picks), _pick(builder, args[3], picks), total
+            )
         builder.store(total, address, align=REGISTER_BYTES)
 
     return types.none(sums, types.intp, a, b), generate

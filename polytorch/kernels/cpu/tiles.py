@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from polytorch.kernels.cpu.layout import Layout, Numbers
 from polytorch.kernels.cpu.reading import read, read_columns
 from polytorch.kernels.cpu.simd import accumulate, claim, fma, lanes, load, store, write, zeros
+from polytorch.kernels.cpu.unrolled import accumulate_curve
 
 Array = NDArray[Any]
 
@@ -86,6 +87,17 @@ def _predict(strips: Array, weights: Array, target: int, table: Array) -> Any:
             cell += 1
         prediction = fma(load(table, strips[strip, 0]), partial, prediction)
     return prediction
+
+
+@helper
+def _flush(sums: Array, out: Array, chunk: int) -> None:
+    """Add up each cell's lanes in float64, and clear them for the next chunk."""
+    for cell in range(len(sums)):
+        total = 0.0
+        for lane in range(sums.shape[1]):
+            total += sums[cell, lane]
+            sums[cell, lane] = 0
+        out[chunk, cell] = total
 
 
 @kernel
@@ -179,12 +191,36 @@ def gradient(
                     for inner in range(strips[strip, 1], strips[strip, 2]):
                         accumulate(sums, cell, scaled, load(table, inner))
                         cell += 1
-        for cell in range(len(sums)):
-            total = 0.0
-            for lane in range(sums.shape[1]):
-                total += sums[cell, lane]
-                sums[cell, lane] = 0
-            out[first // size, cell] = total
+        _flush(sums, out, first // size)
+
+
+@kernel
+def curve_gradient(
+    x: Array,
+    y: Array,
+    weight: Array,
+    numbers: Numbers,
+    coefficients: tuple[Any, Any, Any],
+    out: Array,
+    size: int,
+    counter: Array,
+    table: Array,
+    sums: Array,
+) -> None:
+    shift, coupling, weights = coefficients
+    center, scale = numbers.center[0], numbers.scale[0]
+    target_center, target_scale = numbers.target_center[0], 1 / numbers.target_scale[0]
+    while True:
+        first, stop = _claim_rows(counter, size, len(x))
+        if first >= stop:
+            return
+        for row in range(first, stop, lanes(table)):
+            start = _whole_tile(row, len(x), table)
+            read(x, start, 0, center, scale, table, 0)
+            read(y, start, 0, target_center, target_scale, table, 1)
+            _read_weights(weight, start, row - start, table, 2)
+            accumulate_curve(sums, table, shift, coupling, weights)
+        _flush(sums, out, first // size)
 
 
 @kernel

@@ -1,0 +1,82 @@
+"""Compiles a kernel on first use, and runs it over chunks of rows on the thread pool."""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import event
+from numpy.typing import DTypeLike, NDArray
+
+from polytorch.kernels.cpu.simd import TILE_BYTES
+from polytorch.threads import submit, thread_count
+
+Array = NDArray[Any]
+
+CHUNK_WORK = 2**20  # rows × terms in the smallest chunk that is worth waking a thread for
+SUMS_BYTES = 2**24  # for all chunks' partial sums together
+
+_compiled: dict[tuple[Any, ...], Callable[..., None]] = {}
+
+
+def aligned(shape: tuple[int, ...], kind: DTypeLike, fill: float | None = None) -> Array:
+    """An array that starts on a cache line: a vector that straddles two costs double."""
+    count = math.prod(shape)
+    spare = np.empty(count + 16, kind)
+    start = -spare.__array_interface__["data"][0] % 64 // spare.itemsize
+    array = spare[start : start + count].reshape(shape)
+    if fill is not None:
+        array.fill(fill)
+    return array
+
+
+def chunking(rows: int, work_per_row: int, most: int) -> tuple[int, int]:
+    """Rows per chunk, in whole tiles, and the number of chunks. Neither depends on the number of threads."""
+    size = max(-(-rows // max(most, 2)), CHUNK_WORK // work_per_row, 1024)
+    size += -size % TILE_BYTES
+    return size, -(-rows // size)
+
+
+def run(
+    kernel: Any,
+    matrices: tuple[Array, ...],
+    arguments: tuple[Any, ...],
+    size: int,
+    scratch: Callable[[], tuple[Array, ...]],
+    variant: int = 0,
+) -> None:
+    """Each thread gets its own `scratch`. `variant` tells apart arguments that compile differently."""
+    shared = (*matrices, *arguments, size, np.zeros(1, np.int64))
+    own = scratch()
+    key = (kernel, variant, own[0].dtype, *(matrix.dtype for matrix in matrices))
+    if key not in _compiled:
+        # One compilation serves every memory layout of the user's arrays.
+        kinds = [numba.typeof(matrix).copy(layout="A", readonly=True) for matrix in matrices]
+        kinds += [numba.typeof(value) for value in (*shared[len(matrices) :], *own)]
+        with event.install_listener("numba:compile", _Announcer()):
+            _compiled[key] = kernel.compile(tuple(kinds))
+    compiled = _compiled[key]
+    threads = min(thread_count(), -(-len(matrices[0]) // size))
+    others = [submit(lambda: compiled(*shared, *scratch())) for _ in range(threads - 1)]
+    compiled(*shared, *own)
+    for other in others:
+        if not other.cancel():  # a thread that has not woken yet has nothing left to do
+            other.result()
+
+
+class _Announcer(event.Listener):
+    """Hears of a compilation only when the cache on disk has missed."""
+
+    def on_start(self, _: event.Event) -> None:
+        _announce()
+
+    def on_end(self, _: event.Event) -> None:
+        pass
+
+
+@cache
+def _announce() -> None:
+    print("polytorch: compiling kernels for this machine; later runs reuse them", file=sys.stderr)
