@@ -1,7 +1,8 @@
 """`fit` and `closed_form`: the two ways from data to a result."""
 
 import os
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -66,14 +67,19 @@ def fit_source(
 
     `exact` is the closed form of the same problem, if that has been solved already, to check against.
     """
-    with closing(logger), torch.no_grad(), serial_torch(), explaining_memory():
+    with closing(logger), fitting():
         if model is not None:
             model.double().require_shape(len(source.schema.inputs), len(source.schema.targets))
         return train(Job.prepare(source, settings, logger), logger, model, exact)
 
 
-@explaining_memory()
-@serial_torch()
+@contextmanager
+def fitting() -> Iterator[None]:
+    with torch.no_grad(), serial_torch(), explaining_memory():
+        yield
+
+
+@fitting()
 def closed_form(
     x: Any,
     y: Any = None,

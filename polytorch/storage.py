@@ -48,7 +48,7 @@ def save(result: Result, path: Path, overwrite: bool = False) -> Path:
             "figures": {each.name: getattr(result, each.name) for each in fields(Figures)},
         }
     )
-    header = {"format_version": str(FORMAT_VERSION), "polytorch": text, "sha256": _digest(tensors, text)}
+    header = {"format_version": str(FORMAT_VERSION), "polytorch": text, "sha256": digest(tensors, text)}
     if result.run is not None and (result.run / MODEL_FILE).resolve() == file.resolve():
         header["run"] = "true"
     if not overwrite:
@@ -59,10 +59,13 @@ def save(result: Result, path: Path, overwrite: bool = False) -> Path:
 
 
 def load(path: str | os.PathLike[str]) -> Result:
-    """Open a saved result or a run's folder. The folder of a name, with no number, means its latest run."""
-    if (file := _find(Path(path).expanduser())) is None:
-        raise InputError(f"there is no saved model at {path}")
-    header = _header(file)
+    """Open a saved result or a run's folder.
+
+    The folder of a name, with no number, means its latest run. So does the folder above, if it has one name.
+    """
+    folder = Path(path).expanduser()
+    file = _find(folder) or _find_among_names(folder)
+    header = read_header(file)
     version = header.get("format_version", "")
     if "polytorch" not in header or not version.isdecimal():
         raise InputError(f"{file} is damaged, or was not saved by polytorch")
@@ -72,7 +75,7 @@ def load(path: str | os.PathLike[str]) -> Result:
         )
     try:
         tensors = safetensors.torch.load(file.read_bytes())
-        if header.get("sha256") == _digest(tensors, header["polytorch"]):
+        if header.get("sha256") == digest(tensors, header["polytorch"]):
             return _restore(
                 json.loads(header["polytorch"]), tensors, file.parent if "run" in header else None
             )
@@ -87,7 +90,7 @@ def _protect(file: Path, header: dict[str, str]) -> None:
     current = _find(file.parent) if file.name == MODEL_FILE else file
     if current is None or not current.is_file():
         return
-    earlier = _header(current)
+    earlier = read_header(current)
     if current == file and "polytorch" not in earlier:
         raise InputError(f"{file} exists, and is not a model that polytorch can read; {advice}")
     if "run" in earlier and current != file:
@@ -96,7 +99,7 @@ def _protect(file: Path, header: dict[str, str]) -> None:
         raise InputError(f"{file} is the model of a run; {advice}")
 
 
-def _header(file: Path) -> dict[str, str]:
+def read_header(file: Path) -> dict[str, str]:
     """Empty if this is not a whole safetensors file."""
     try:
         with safetensors.safe_open(file, "pt") as saved:
@@ -109,6 +112,16 @@ def _find(path: Path) -> Path | None:
     numbered = [each for each in path.glob("*") if each.name.isdecimal()]
     folders = [path, *sorted(numbered, key=lambda each: -int(each.name))]
     return next(filter(Path.is_file, [path, *(folder / MODEL_FILE for folder in folders)]), None)
+
+
+def _find_among_names(output: Path) -> Path:
+    latest = {home: _find(home) for home in sorted(output.glob("*/"))}
+    runs = {home.name: file for home, file in latest.items() if file and file.parent != home}
+    if len(runs) > 1:
+        raise InputError(f"{output} holds runs named {', '.join(runs)}; add one, as in {output / min(runs)}")
+    if not runs:
+        raise InputError(f"there is no saved model at {output}")
+    return runs.popitem()[1]
 
 
 def _evidence_tensors(evidence: Evidence | None) -> dict[str, Tensor]:
@@ -146,10 +159,10 @@ def _restore(saved: dict[str, Any], tensors: dict[str, Tensor], run: Path | None
     )
 
 
-def _digest(tensors: dict[str, Tensor], text: str) -> str:
+def digest(tensors: dict[str, Tensor], text: str) -> str:
     """safetensors notices a cut-off file but not a changed byte, which would be a silently wrong model."""
-    digest = hashlib.sha256(text.encode())
+    checksum = hashlib.sha256(text.encode())
     for name, values in sorted(tensors.items()):
-        digest.update(f"{name}{list(values.shape)}".encode())
-        digest.update(values.double().numpy().astype("<f8").tobytes())
-    return digest.hexdigest()
+        checksum.update(f"{name}{list(values.shape)}".encode())
+        checksum.update(values.double().numpy().astype("<f8").tobytes())
+    return checksum.hexdigest()

@@ -1,6 +1,5 @@
 """From a prepared job to a result: the check, the descent, and the figures."""
 
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -36,12 +35,13 @@ def train(
     if settings.patience is not None and job.selection.validation is None:
         raise InputError("patience needs held-out rows; set validation, for example to 0.2")
     data = job.selection.training.data
-    started = time.perf_counter()
+    clock = data.journal.clock
+    started = clock()
     model = job.new_model() if model is None else model
     problem = job.problem(model)
     if settings.inference is True:
         refuse_unfactorable(problem.size, problem.size, "inference")
-    seconds = time.perf_counter() - started
+    seconds = clock() - started
 
     notes = []
     if exact is None and settings.check:
@@ -54,7 +54,7 @@ def train(
     if exact is not None:
         logger.reference(float(np.mean(np.square(exact.rmse))))
 
-    started, rows_before = time.perf_counter(), data.rows_read
+    started, rows_before = clock(), data.rows_read
     objective = Objective(problem, job.kernels(problem.basis), settings.precision)
     optimal = None if exact is None else predictor(exact.model, problem, Kernels)
     monitor = Monitor(objective, logger, job.selection.validation, optimal)
@@ -64,9 +64,7 @@ def train(
     evidence = exact.evidence if exact and exact.model.terms.limits == model.terms.limits else None
     if evidence is None or not settings.inference:
         evidence = gather_evidence(problem, solution, settings, job.kernels)
-    result = _result(
-        job, model, problem, solution, monitor.rows_seen, seconds + time.perf_counter() - started
-    )
+    result = _result(job, model, problem, solution, data.rows_read, seconds + clock() - started)
     result.history, result.notes = monitor.history, result.notes + notes
     result.evidence = evidence and replace(evidence, fitted=model.stacked_weights().cpu())
 
@@ -82,13 +80,13 @@ def train(
 def solve(job: Job, method: Method = "auto", model: Polynomial | None = None) -> Result:
     """The closed form, with no warnings."""
     data = job.selection.training.data
-    started, rows_before = time.perf_counter(), data.rows_read
+    started, rows_before = data.journal.clock(), data.rows_read
     model = job.new_model() if model is None else model
     problem = job.problem(model)
     solution = solve_exactly(problem, method)
     evidence = gather_evidence(problem, solution, job.settings, Kernels)
-    rows_seen, data.rows_read = sum(data.workers.gather(data.rows_read)), rows_before
-    result = _result(job, model, problem, solution, rows_seen, time.perf_counter() - started)
+    rows_seen, data.rows_read = data.rows_read, rows_before
+    result = _result(job, model, problem, solution, rows_seen, data.journal.clock() - started)
     result.evidence = evidence
     return result
 

@@ -157,8 +157,8 @@ def test_an_interruption_is_one_line(call, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("polytorch.experiment.running.fit_source", interrupt)
-    assert call(FIT, 130) == "error: interrupted\n"
+    monkeypatch.setattr("polytorch.experiment.running.train", interrupt)
+    assert call(FIT, 130) == "error: interrupted; the same command with --resume continues\n"
 
 
 @pytest.mark.filterwarnings("default")

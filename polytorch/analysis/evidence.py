@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.data.passes import whole_pass
 from polytorch.kernels.basis import Scales
 from polytorch.kernels.reference import Kernels
 from polytorch.settings import FitSettings
@@ -66,12 +67,11 @@ def gather_evidence(
 
     error = 1e-11 if rows * size**2 < SMALL_WORK else 1e-6  # on small data the last digits cost nothing
     if factor is None:
-        products = gram(_design(problem, kernels), problem.total_squares.new_zeros(size, size))
-        factor = cholesky(problem.data.workers.sum(products), error) or _by_qr(problem, kernels)
+        factor = cholesky(_products(problem, kernels), error) or Spectral(_triangles(problem, kernels))
     elif (
         isinstance(factor, Cholesky) or solution.method == "normal"
     ) and factor.condition**2 * EPSILON > error:
-        factor = _by_qr(problem, kernels)
+        factor = Spectral(_triangles(problem, kernels))
 
     root = factor.from_whitened(torch.eye(factor.rank, dtype=torch.float64, device=problem.device))
     root, weights = problem.expand(root).cpu(), problem.expand(solution.weights).cpu()
@@ -83,7 +83,7 @@ def gather_evidence(
         _norms(problem, factor).cpu(),
         root.new_empty(len(root), 0) if factor.rank == size else _probes(problem, factor).cpu(),
         problem.survey.total_weight,
-        _log_weights(problem),
+        0.0 if problem.survey.sample.rows.weight is None else _log_weights(problem),
     )
 
 
@@ -93,9 +93,16 @@ def _design(problem: Problem, kernels: type[Kernels]) -> Iterator[Tensor]:
         yield problem.contract(design(rows))
 
 
-def _by_qr(problem: Problem, kernels: type[Kernels]) -> Factor:
-    parts = problem.data.workers.gather(triangle(_design(problem, kernels), problem.size, problem.device))
-    return Spectral(torch.cat(parts))
+@whole_pass
+def _products(problem: Problem, kernels: type[Kernels]) -> Tensor:
+    total = problem.total_squares.new_zeros(problem.size, problem.size)
+    return problem.data.workers.sum(gram(_design(problem, kernels), total))
+
+
+@whole_pass
+def _triangles(problem: Problem, kernels: type[Kernels]) -> Tensor:
+    own = triangle(_design(problem, kernels), problem.size, problem.device)
+    return torch.cat(problem.data.workers.gather(own))
 
 
 def _norms(problem: Problem, factor: Factor) -> Tensor:
@@ -111,9 +118,8 @@ def _probes(problem: Problem, factor: Factor) -> Tensor:
     return problem.expand(factor.sketch(normals.to(problem.device)))
 
 
+@whole_pass
 def _log_weights(problem: Problem) -> float:
-    if problem.survey.sample.rows.weight is None:
-        return 0.0
     total = problem.total_squares.new_zeros(())
     for rows in problem.data.batches("covariance", 2**20):
         total += rows.weights().log().sum()

@@ -1,10 +1,12 @@
 """Figures that take a pass over the data: errors on held-out rows, and the gap to the closed form."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from polytorch.data.passes import whole_pass
 from polytorch.data.selection import Part
 from polytorch.kernels.reference import Kernels
 from polytorch.model.polynomial import Polynomial
@@ -20,10 +22,10 @@ def predictor(model: Polynomial, problem: Problem, kernels: type[Kernels]) -> Ca
     own, wanted = basis.scales, problem.basis.scales
     weights = weights * (own.target_scale / wanted.target_scale)
     weights[0] += (own.target_center - wanted.target_center) / wanted.target_scale
-    evaluate = kernels(basis).evaluate
-    return lambda x: evaluate(x, weights)
+    return partial(kernels(basis).evaluate, weights=weights)
 
 
+@whole_pass
 def measure_gap(
     problem: Problem, fitted: Callable[[Tensor], Tensor], exact: Callable[[Tensor], Tensor]
 ) -> float:
@@ -40,8 +42,12 @@ def measure_gap(
 def squared_errors(part: Part, model: Polynomial, kernels: type[Kernels]) -> Tensor:
     """(targets,): Σ weight · residual² over these rows, in the targets' units."""
     device = part.data.device
-    backend, weights = kernels(model.basis(device)), model.stacked_weights().to(device)
-    total = weights.new_zeros(model.targets)
+    return _squared_errors(part, kernels(model.basis(device)), model.stacked_weights().to(device))
+
+
+@whole_pass
+def _squared_errors(part: Part, backend: Kernels, weights: Tensor) -> Tensor:
+    total = weights.new_zeros(weights.shape[1])
     for rows in part.data.batches("validating"):
         total += backend.gradient(rows, weights)[-1]
     return part.data.workers.sum(total) * backend.basis.scales.target_scale.square()

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` does not wait for torch."""
 
 import json
+import signal
 from enum import StrEnum
 from importlib.metadata import version
 from importlib.resources import files
@@ -27,6 +28,7 @@ Overrides = Annotated[
     list[str] | None, Argument(metavar="[section.key=value ...]", help="Settings, such as train.epochs=20.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Resume = Annotated[bool, Option("--resume", help="Continue the latest run of this name, if there is one.")]
 Summary = Annotated[bool, Option("--summary", help="Also give standard errors, t and p values.")]
 
 
@@ -58,10 +60,14 @@ def program(
 
 @app.command()
 def train(
-    config: ConfigFile, overrides: Overrides = None, summary: Summary = False, as_json: AsJson = False
+    config: ConfigFile,
+    overrides: Overrides = None,
+    resume: Resume = False,
+    summary: Summary = False,
+    as_json: AsJson = False,
 ) -> None:
     """Train from a YAML config, and keep the run."""
-    _train(config, overrides, summary, as_json)
+    _train(config, overrides, resume, summary, as_json)
 
 
 @app.command()
@@ -82,6 +88,7 @@ def fit(
         bool | None, Option("--check/--no-check", help="Compare with the closed form; by default if quick.")
     ] = None,
     device: Annotated[str | None, Option(metavar="auto|cpu|cuda", help="Where to train.")] = None,
+    resume: Resume = False,
     summary: Summary = False,
     as_json: AsJson = False,
     **flags: Any,
@@ -95,7 +102,7 @@ def fit(
         "data": given({"path": file, "target": target, "inputs": inputs} | flags),
         "model": given({"degree": degree}),
     }
-    _train(given(config), overrides, summary, as_json)
+    _train(given(config), overrides, resume, summary, as_json)
 
 
 @app.command()
@@ -157,10 +164,22 @@ def init(file: Annotated[Path, Argument(metavar="[CONFIG.yaml]")] = Path("config
     print(f"Wrote {file}. Edit it, then run: polytorch train {file}")
 
 
-def _train(config: Path | dict[str, Any], overrides: list[str] | None, summary: bool, as_json: bool) -> None:
+def _train(
+    config: Path | dict[str, Any], overrides: list[str] | None, resume: bool, summary: bool, as_json: bool
+) -> None:
+    from polytorch.experiment.running import run_as_launched
+
     if summary and as_json:
         raise InputError("--summary prints a table, so it cannot go with --json; leave one out")
-    result = polytorch.run(config, *(["inference=true"] if summary else []), *(overrides or ()))
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        result = run_as_launched(config, ["inference=true"] * summary + (overrides or []), resume)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("the same command with --resume continues") from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    if result is None:
+        return
     print(json.dumps(result.to_dict(), allow_nan=False) if as_json else result)
     if summary:
         print(f"\n{result.summary()}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from polytorch.data.passes import Journal
 from polytorch.data.source import BATCH_BYTES, Filtered, Resident, Source
 from polytorch.data.transfer import Mover, hold
 from polytorch.data.workers import Workers
@@ -32,7 +33,8 @@ class Dataset:
     device: torch.device
     workers: Workers = field(default_factory=Workers)
     progress: Progress = field(default_factory=Progress)
-    rows_read: int = 0  # by this worker, samples included
+    rows_read: int = 0  # samples included; on the first worker, by all of them
+    journal: Journal = field(default_factory=Journal)
     move: Mover = field(default_factory=Mover)
 
     @classmethod
@@ -44,26 +46,22 @@ class Dataset:
         progress: Progress | None = None,
     ) -> "Dataset":
         workers = workers or Workers()
-        start, stop = (source.span * rank // workers.count for rank in (workers.rank, workers.rank + 1))
-        return cls(source, range(start, stop), device, workers, progress or Progress())
+        return cls(source, source.share(workers.rank, workers.count), device, workers, progress or Progress())
 
     def read(self, start: int, stop: int) -> Rows:
-        rows = self.move(self.source.read(start, stop), self.device)
-        self.rows_read += len(rows)
-        return rows
+        return self.move(self.source.read(start, stop), self.device)
 
-    def batches(self, activity: str, most: int | None = None) -> Iterator[Rows]:
-        """One pass over this worker's rows, in batches of at least one and at most `most` rows."""
+    def batches(self, activity: str, most: int | None = None, share: float = 1) -> Iterator[Rows]:
+        """One pass over the first `share` of this worker's rows, in batches of from one to `most` rows."""
         size = most if most is not None and self._in_place else self._batch_rows
-        self.progress.begin(activity, len(self.share))
-        for start in self.share[::size]:
-            stop = min(start + size, self.share.stop)
-            yield from self.read(start, stop).split(most or size)
+        positions = self.share[: int(len(self.share) * share)]
+        self.progress.begin(activity, len(positions))
+        for start in positions[::size]:
+            stop = min(start + size, positions.stop)
+            rows = self.read(start, stop)
+            self.rows_read += len(rows)
+            yield from rows.split(most or size)
             self.progress.advance(stop - start)
-
-    def head(self, share: float) -> "Dataset":
-        """The first part of this worker's rows."""
-        return replace(self, share=self.share[: int(len(self.share) * share)], rows_read=0)
 
     def filtered(self, keep: Callable[[Rows, int], Tensor]) -> "Dataset":
         return replace(self, source=Filtered(self.source, keep))
@@ -74,7 +72,7 @@ class Dataset:
             return self
         size, rows = self._batch_rows, None
         parts = (
-            self.move(self.source.read(start, min(start + size, self.share.stop)), self.device)
+            self.read(start, min(start + size, self.share.stop))
             for start in self.share[::size] or [self.share.start]
         )
         if self.device.type == "cuda":

@@ -5,12 +5,13 @@ import torch
 from polytorch.data.settings import DataSettings
 from polytorch.data.source import CPU, Source
 from polytorch.data.synthetic import Synthetic
+from polytorch.data.workers import Workers
 
 
-def open_source(settings: DataSettings, device: torch.device = CPU) -> Source:
+def open_source(settings: DataSettings, device: torch.device = CPU, workers: Workers | None = None) -> Source:
     """The rows that `settings` describe. Only large synthetic sets are made on `device`."""
     if settings.synthetic is not None:
         return Synthetic(settings.synthetic, device)
     from polytorch.data.files import open_file
 
-    return open_file(settings)
+    return open_file(settings, workers)

@@ -30,6 +30,14 @@ class Source(ABC):
     def read(self, start: int, stop: int) -> Rows:
         """The rows at these positions, or fewer if the source filters. They stay valid after later reads."""
 
+    def share(self, rank: int, count: int) -> range:
+        """The positions for one of `count` workers to read."""
+        return range(self.span * rank // count, self.span * (rank + 1) // count)
+
+    def checksum(self) -> int:
+        """Of the rows read so far, if they come from outside and so may differ another time."""
+        return 0
+
     def locate(self, position: int) -> str:
         """Where the user finds this row, for a message."""
         return f"row {position}"

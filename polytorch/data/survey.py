@@ -30,6 +30,7 @@ class Survey:
     inputs: Columns
     targets: Columns
     sample: Sample  # evenly spread over the rows
+    own_rows: int  # in this worker's share
 
 
 class UnusableRows(Exception):
@@ -72,6 +73,7 @@ def take_survey(
         Columns(*inputs),
         Columns(*targets),
         Sample.join([batch.sample for batch in batches]),
+        sum(batch.rows for batch in own),
     )
 
 

@@ -27,7 +27,14 @@ from polytorch.experiment.comparison import (
 )
 from polytorch.experiment.config import CONFIG_FILE, Config, ConfigSource, data_files
 from polytorch.experiment.documents import write_document
-from polytorch.experiment.folders import METRICS_FILE, claim_folder, folder_name, numbered_folders, write_json
+from polytorch.experiment.folders import (
+    LOCK_FILE,
+    METRICS_FILE,
+    claim_folder,
+    folder_name,
+    numbered_folders,
+    write_json,
+)
 from polytorch.experiment.peer_trials import Skipped
 from polytorch.experiment.sweep import Sweep, Trial, TrialConfig, load_sweep
 from polytorch.experiment.tape import Tape
@@ -36,7 +43,6 @@ from polytorch.report.comparison import comparison_figure
 from polytorch.report.tensorboard import TensorBoardLogger
 
 FAILURES: dict[type[Exception], str] = {DivergedError: "diverged", Skipped: "skipped"}
-LOCK_FILE = ".lock"
 LONGEST_LABEL = 60  # characters, which take up to 4 bytes each of a file name's 255
 
 

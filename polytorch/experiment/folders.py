@@ -9,6 +9,7 @@ from typing import Any
 from polytorch.atomic import write_atomically
 
 METRICS_FILE = "metrics.json"
+LOCK_FILE = ".lock"
 # What a file system would read as something other than a name. So is %, to keep different names apart.
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|%]|^\.')
 

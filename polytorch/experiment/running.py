@@ -1,16 +1,21 @@
 """`run`: from a config to a trained model in a folder of its own."""
 
-import shutil
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import closing
 
+from polytorch.data.dataset import Progress
 from polytorch.data.opening import open_source
 from polytorch.data.settings import DataSettings
 from polytorch.data.source import CPU, Source
+from polytorch.data.workers import Workers
 from polytorch.errors import InputError, warn
-from polytorch.experiment.config import ConfigSource, load_config
-from polytorch.experiment.folders import METRICS_FILE, claim_folder, home_of, write_json
-from polytorch.fitting import fit_source
-from polytorch.job import choose_device
+from polytorch.experiment.attempt import Attempt, attempting
+from polytorch.experiment.config import Config, ConfigSource, load_config
+from polytorch.experiment.documents import flattened
+from polytorch.experiment.folders import METRICS_FILE, write_json
+from polytorch.experiment.group import Group, launched_workers
+from polytorch.fitting import fitting
+from polytorch.job import Job, choose_device
 from polytorch.kernels.rows import Rows
 from polytorch.report.loggers import Loggers
 from polytorch.report.pictures import PictureSaver
@@ -18,46 +23,95 @@ from polytorch.report.progress import ProgressBar
 from polytorch.report.tensorboard import TensorBoardLogger
 from polytorch.result import Result
 from polytorch.solvers.monitor import Logger
+from polytorch.storage import load
+from polytorch.training import train
 
 
-def run(config: ConfigSource, *overrides: str) -> Result:
+def run(config: ConfigSource, *overrides: str, resume: bool = False) -> Result:
     """Train as `polytorch train` does, and keep the run in a new folder, which is the result's `run`.
 
     Args:
         config: the path of a YAML file, or a mapping with the same keys.
         overrides: changes to it, such as "model.degree=5".
+        resume: continue the latest run of this name, if there is one, to the weights of an unbroken run.
     """
-    settings = load_config(config, overrides)
-    source = open_data(settings.data, settings.device)
-    folder = claim_folder(home_of(settings.output, settings.name))
-    settings.save(folder)
-    recorder = Recorder(folder, ProgressBar(), TensorBoardLogger(folder), PictureSaver(folder))
-    try:
-        return fit_source(source, settings.fit_settings(), recorder)
-    except InputError:
-        if not recorder.saved:
-            shutil.rmtree(folder)
-        raise
+    return _lead(config, overrides, resume, Workers())
 
 
-def open_data(data: DataSettings, device: str) -> Source:
+def run_as_launched(config: ConfigSource, overrides: Sequence[str], resume: bool) -> Result | None:
+    """`run`, shared by the workers that torchrun started. Only the first has a folder and a result."""
+    with launched_workers() as workers:
+        if workers.rank == 0:
+            return _lead(config, overrides, resume, workers)
+        with fitting():
+            _survey(load_config(config, overrides), workers, Progress())
+        return None
+
+
+def _lead(source: ConfigSource, overrides: Sequence[str], resume: bool, workers: Workers) -> Result:
+    config = load_config(source, overrides)
+    with attempting(config, source, resume) as attempt:
+        if attempt.finished and workers.count == 1 and not attempt.outdated:
+            return _finished(attempt)
+        folder = attempt.folder
+        recorder = Recorder(attempt, ProgressBar(), TensorBoardLogger(folder), PictureSaver(folder))
+        with closing(recorder), fitting():
+            job, checksums = _survey(config, workers, recorder)
+            attempt.require_same_rows(job, checksums)
+            if attempt.finished:
+                return _finished(attempt)
+            attempt.take_up(job)
+            return train(job.with_degree(), recorder)
+
+
+def open_data(data: DataSettings, device: str, workers: Workers | None = None) -> Source:
     least_work = data.synthetic.rows * (data.synthetic.width + 1) if data.synthetic else 0
-    return open_source(data, choose_device(device, CPU, least_work))
+    return open_source(data, choose_device(device, CPU, least_work), workers)
+
+
+def _survey(config: Config, workers: Workers, progress: Progress) -> tuple[Job, list[int]]:
+    """The job, and the checksum of each worker's rows. Other workers than the first stay here to the end."""
+    settings = config.fit_settings()
+    _require_alike(
+        workers, flattened(config.model_dump(exclude={"name": True, "output": True, "data": {"path"}}))
+    )
+    if isinstance(workers, Group):
+        settings = settings.model_copy(update={"device": workers.choose_device(settings.device)})
+    source = open_data(config.data, settings.device, workers)
+    _require_alike(workers, {"the number of rows": source.span, "the list of columns": source.schema})
+    job = Job.survey(source, settings, progress, workers)
+    checksums = workers.gather(source.checksum())
+    if isinstance(workers, Group):
+        workers.begin(job)
+    return job, checksums
+
+
+def _require_alike(workers: Workers, facts: dict[str, object]) -> None:
+    for rank, theirs in enumerate(workers.gather(facts)):
+        if key := next((key for key in facts if theirs.get(key) != facts[key]), None):
+            raise InputError(
+                f"{key} is different on worker {rank}; give every machine the same config and data"
+            )
+
+
+def _finished(attempt: Attempt) -> Result:
+    warn(f"{attempt.folder} has finished already; leave out --resume to start a new run")
+    return load(attempt.folder)
 
 
 class Recorder(Loggers):
     """Saves a finished fit before the other loggers hear of it, so no picture or warning can lose it."""
 
-    def __init__(self, folder: Path, *loggers: Logger) -> None:
+    def __init__(self, attempt: Attempt, *loggers: Logger) -> None:
         super().__init__(*loggers)
-        self.folder, self.saved = folder, False
+        self._attempt = attempt
 
     def finish(self, result: Result, sample: Rows) -> None:
-        result.run = self.folder
-        result.save(self.folder)
-        self.saved = True
-        write_json(self.folder / METRICS_FILE, result.to_dict())
+        result.run = folder = self._attempt.folder
+        result.save(folder, overwrite=True)  # an earlier attempt may have come this far
+        write_json(folder / METRICS_FILE, result.to_dict())
         try:
             super().finish(result, sample)
         except Exception as error:
-            warn(f"the model is saved in {self.folder}, but its pictures failed: {error}")
+            warn(f"the model is saved in {folder}, but its pictures failed: {error}")
+        self._attempt.finish()

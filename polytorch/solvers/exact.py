@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from polytorch.data.passes import whole_pass
 from polytorch.errors import InputError
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
@@ -24,7 +25,6 @@ from polytorch.solvers.factor import (
     triangle,
 )
 from polytorch.solvers.huber import estimate_threshold
-from polytorch.solvers.objective import Objective
 from polytorch.solvers.problem import Problem, Solution
 from polytorch.threads import thread_count
 
@@ -51,11 +51,11 @@ def solve_exactly(problem: Problem, method: Method = "auto") -> Solution:
 
 def _reweighted(problem: Problem, method: Method, solution: Solution) -> Solution:
     """Huber's loss by reweighted least squares, one target at a time."""
-    predict = Objective(problem, Kernels(problem.basis)).predict
+    kernels = Kernels(problem.basis)
     weights, change = solution.weights, math.inf
     assert solution.factor is not None
     for _ in range(REWEIGHTINGS):
-        threshold = estimate_threshold(problem, partial(predict, weights=weights))
+        threshold = estimate_threshold(problem, kernels, problem.expand(weights))
         fits = [
             _least_squares(problem, method, (target, weights[:, target], threshold[target]))
             for target in range(problem.targets)
@@ -142,9 +142,7 @@ def _by_normal_equations(
     problem: Problem, huber: Reweighting | None, any_rank: bool
 ) -> tuple[Factor, Tensor, Tensor] | None:
     size = problem.size
-    total = problem.total_squares.new_zeros(size + problem.targets, size + problem.targets)
-    products = problem.data.workers.sum(gram(_batches(problem), total, partial(_augmented, problem, huber)))
-    products = gram(_penalty(problem), products)
+    products = gram(_penalty(problem), _products(problem, huber))
     moments = products[:size, size:]
     factor: Factor | None = cholesky(products[:size, :size].clone(), 1e-6)
     if factor is None:
@@ -158,16 +156,29 @@ def _by_normal_equations(
 
 
 def _by_qr(problem: Problem, huber: Reweighting | None) -> tuple[Factor, Tensor, Tensor]:
-    size, width = problem.size, problem.size + problem.targets
-    own = triangle(map(partial(_augmented, problem, huber), _batches(problem)), width, problem.device)
-    parts = [part.T for part in problem.data.workers.gather(own)] + _penalty(problem)
-    reduced = own if len(parts) == 1 else triangle(parts, width, problem.device)
+    size, reduced = problem.size, _triangle(problem, huber)
     design, targets = reduced[:, :size], reduced[:, size:]
     factor = Spectral(design)
     weights = factor.from_whitened(factor.left.T @ targets)
     return factor, weights, (design @ weights - targets).square().sum(0)
 
 
+@whole_pass
+def _products(problem: Problem, huber: Reweighting | None) -> Tensor:
+    width = problem.size + problem.targets
+    total = problem.total_squares.new_zeros(width, width)
+    return problem.data.workers.sum(gram(_batches(problem), total, partial(_augmented, problem, huber)))
+
+
+@whole_pass
+def _triangle(problem: Problem, huber: Reweighting | None) -> Tensor:
+    width = problem.size + problem.targets
+    own = triangle(map(partial(_augmented, problem, huber), _batches(problem)), width, problem.device)
+    parts = [part.T for part in problem.data.workers.gather(own)] + _penalty(problem)
+    return own if len(parts) == 1 else triangle(parts, width, problem.device)
+
+
+@whole_pass
 def _gradient(problem: Problem, weights: Tensor, huber: Reweighting | None) -> tuple[Tensor, Tensor]:
     """Half the gradient and the sum of squares, from the residuals themselves."""
     sums = weights.new_zeros(problem.size + 1, problem.targets)

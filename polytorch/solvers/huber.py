@@ -1,11 +1,11 @@
 """The threshold of Huber's loss, which is estimated from the residuals as they change."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.data.passes import whole_pass
+from polytorch.kernels.reference import Kernels
 from polytorch.solvers.problem import Problem
 
 # 95% as efficient as least squares on normal noise, whose median absolute value is 0.6745 deviations.
@@ -14,20 +14,22 @@ LEAST_THRESHOLD = 1e-13  # of the targets' spread, for data that are mostly fitt
 MEDIAN_ROWS = 2**21  # beyond this, the median is of evenly spaced rows
 
 
-def estimate_threshold(problem: Problem, predict: Callable[[Tensor], Tensor]) -> Tensor:
-    """(targets,), in scaled units, from one pass."""
+@whole_pass
+def estimate_threshold(problem: Problem, kernels: Kernels, weights: Tensor) -> Tensor:
+    """(targets,), in scaled units, for the model's weights."""
     spacing = -(-problem.survey.rows // MEDIAN_ROWS) | 1
     own = []
     for batch in problem.data.batches("estimating the scale"):
         rows = batch[::spacing]
-        own.append((predict(rows.x).sub_(problem.basis.scaled_targets(rows.y)).abs_(), rows.weight))
-    sizes, weights = zip(*(part for parts in problem.data.workers.gather(own) for part in parts), strict=True)
+        residual = kernels.evaluate(rows.x, weights).sub_(problem.basis.scaled_targets(rows.y))
+        own.append((residual.abs_(), None if rows.weight is None else rows.weight.contiguous()))
+    sizes, counts = zip(*(part for parts in problem.data.workers.gather(own) for part in parts), strict=True)
     size = torch.cat(sizes)
-    if weights[0] is None and size.is_cpu:  # selecting is ten times quicker than sorting
+    if counts[0] is None and size.is_cpu:  # selecting is ten times quicker than sorting
         median = torch.from_numpy(np.median(size.numpy(), axis=0, overwrite_input=True))
     else:
         median = _weighted_median(
-            size, torch.ones_like(size[:, 0]) if weights[0] is None else torch.cat(weights)
+            size, torch.ones_like(size[:, 0]) if counts[0] is None else torch.cat(counts)
         )
     return (median * THRESHOLD_PER_MEDIAN).clamp(min=LEAST_THRESHOLD)
 

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.data.shuffle import shuffled_windows
+from polytorch.data.shuffle import Bookmark, shuffled_batches
 from polytorch.errors import DivergedError
+from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.settings import TrainSettings
-from polytorch.solvers.gauge import Gauge
-from polytorch.solvers.monitor import Monitor
+from polytorch.solvers.gauge import Gauge, Reading
+from polytorch.solvers.monitor import Monitor, Step
 from polytorch.solvers.objective import Objective
 from polytorch.solvers.preconditioner import Preconditioning
-from polytorch.solvers.problem import Solution, Status
+from polytorch.solvers.problem import Problem, Solution, Status
 from polytorch.solvers.replay import Replayed
 from polytorch.solvers.updates import UPDATES
 
@@ -23,6 +25,14 @@ DEFAULT_STEPS = 2_000
 LEAST_BATCH, LARGEST_BATCH = 8, 65_536
 RECORDS = 200  # history entries over a whole run, besides the first steps and each epoch's end
 BLOWN_UP = 1e6  # times the first loss
+
+
+class _Best(NamedTuple):
+    epoch: int
+    validation_loss: float
+    weights: Tensor
+    loss: Tensor
+    reading: Reading
 
 
 class MiniBatch:
@@ -47,7 +57,7 @@ class MiniBatch:
         rows = self._problem.survey.rows
         even_batch = min(max(rows * settings.max_epochs // DEFAULT_STEPS, LEAST_BATCH), LARGEST_BATCH)
         self._batch_rows = min(settings.batch_size or even_batch, rows)
-        per_epoch = -(-rows // self._batch_rows)
+        self._per_epoch = per_epoch = -(-rows // self._batch_rows)
         self._epochs = settings.epochs or max(settings.max_epochs, DEFAULT_STEPS // per_epoch)
         self._steps = self._epochs * per_epoch
         # Every row counts the same, so a short last batch takes a shorter step.
@@ -60,7 +70,8 @@ class MiniBatch:
         self._start = weights
         self._objective.update_threshold(weights)
         self._huber, self._step_rate = self._objective.huber, weights.new_zeros(())
-        take_step = Replayed(self._take_step) if weights.is_cuda else self._take_step
+        alone_on_gpu = weights.is_cuda and problem.data.workers.count == 1
+        take_step = Replayed(self._take_step) if alone_on_gpu else self._take_step
         self._update = UPDATES[settings.optimizer](
             self._factor.to_whitened(weights).zero_(), settings.momentum
         )
@@ -68,13 +79,17 @@ class MiniBatch:
             self._steps, self._batch_rows, *self._curvature()
         )
         self._step, self._next_record, self._limit = 0, 1, math.inf
+        self._best: _Best | None = None
+        self._saved_step, self._saved_time = 0, 0.0
+        self._unsaved: list[tuple[Step, Tensor]] = []
         shuffle_seed = int(self._random.integers(2**63))
+        bookmark = self._restore()
 
         stop: Status = "out of epochs"
-        best, best_loss, best_epoch = None, math.inf, 0
-        for epoch in range(self._epochs):
-            for batch in self._batches(np.random.default_rng([shuffle_seed, epoch])):
+        for epoch in range(self._step // self._per_epoch, self._epochs):
+            for batch in self._batches((shuffle_seed, epoch), bookmark):
                 self._train_on(batch, take_step)
+            bookmark = None
 
             weights = self._weights()
             self._objective.update_threshold(weights)
@@ -83,48 +98,87 @@ class MiniBatch:
             slope = self._objective.on_all(weights, self._dtype)
             self._require_sane(slope.loss)
             reading = gauge.read(weights, slope, self._dtype)
-            self._monitor.record(
+            self._record(
                 weights, slope.loss, problem.survey.rows, self._learning_rate(), reading.gap, self._step
             )
 
-            validation_loss = self._monitor.history[-1]["validation_loss"]
-            if settings.patience is None or validation_loss is None or validation_loss < best_loss:
-                best, best_loss, best_epoch = (weights, slope.loss, reading), validation_loss or 0.0, epoch
+            validation_loss = self._monitor.history[-1]["validation_loss"] or 0.0
+            latest = _Best(epoch, validation_loss, weights, slope.loss, reading)
             if reading.gap <= settings.target_gap:
-                best = (weights, slope.loss, reading)
+                self._best = latest
                 break
-            if settings.patience is not None and epoch - best_epoch >= settings.patience:
+            if self._best is None or not settings.patience or validation_loss < self._best.validation_loss:
+                self._best = latest
+            elif epoch - self._best.epoch >= settings.patience:
                 stop = "stopped early"
                 break
+        best = self._best
         assert best is not None
-        return gauge.conclude(*best, stop, settings.optimizer)
+        return gauge.conclude(best.weights, best.loss, best.reading, stop, settings.optimizer)
 
-    def _batches(self, random: np.random.Generator) -> Iterator[Rows]:
-        """One epoch. Only its last batch may be short."""
-        size = self._batch_rows
-        left: list[Rows] = []
-        for window in shuffled_windows(self._problem.data, random):
-            rows = Rows.join([*left, window])
-            whole = len(rows) - len(rows) % size
-            yield from rows[:whole].split(size)
-            left = [rows[whole:]]
-        yield from (rows for rows in left if len(rows))
+    def _batches(self, seed: tuple[int, int], start: Bookmark | None) -> Iterator[Rows]:
+        """The first worker's part of one epoch. Only its last batch may be short."""
+        problem, plan = self._problem, (self._batch_rows, seed, start)
+        problem.data.workers.order(_follow, problem, self._objective.kernels, self._dtype, self._huber, *plan)
+        return shuffled_batches(problem.data, problem.survey, *plan, self._save)
 
     def _train_on(self, batch: Rows, take_step: Callable[[Rows], tuple[Tensor, Tensor]]) -> None:
-        learning_rate = self._learning_rate()
+        problem, learning_rate = self._problem, self._learning_rate()
+        rows = min(self._batch_rows, problem.survey.rows - self._step % self._per_epoch * self._batch_rows)
+        problem.data.rows_read += rows
         self._step += 1
         self._step_rate.fill_(self._update.corrected(learning_rate, self._step))
         weights, loss = take_step(batch)
         if self._step >= self._next_record:
-            loss = loss * (self._batch_rows / len(batch))
+            loss = loss * (self._batch_rows / rows)
             self._require_sane(loss, 1e6)
-            self._monitor.record(weights.clone(), loss, len(batch), learning_rate, step=self._step - 1)
+            self._record(weights.clone(), loss, rows, learning_rate, None, self._step - 1)
             self._next_record += max(min(self._step // 4, self._steps // RECORDS), 1)
+
+    def _record(
+        self, weights: Tensor, loss: Tensor, rows: int, rate: float, gap: float | None, step: int
+    ) -> None:
+        self._monitor.record(weights, loss, rows, rate, gap, step)
+        if self._problem.data.journal.keeps:
+            self._unsaved.append((self._monitor.history[-1], weights))
+
+    def _save(self, bookmark: Bookmark) -> None:
+        """Keep all that decides the next step, as the answer to what follows the last step that was saved."""
+        data = self._problem.data
+        if data.journal.due and self._step > self._saved_step:
+            counters = self._step, self._next_record, self._limit, data.rows_read
+            state = counters, self._changing(), self._best, bookmark, self._unsaved
+            data.journal.keep(self._sequel(), state, data.journal.clock() - self._saved_time)
+            self._unsaved, self._saved_step, self._saved_time = [], self._step, data.journal.clock()
+
+    def _restore(self) -> Bookmark | None:
+        """Follow what `_save` kept in earlier attempts, if anything, to its end."""
+        data, bookmark = self._problem.data, None
+        while data.journal.keeps and (state := data.journal.recall(self._sequel())):
+            (self._step, self._next_record, self._limit, data.rows_read), tensors, best, place, records = (
+                state
+            )
+            for tensor, saved in zip(self._changing(), tensors, strict=True):
+                tensor.copy_(saved)
+            self._best = best and _Best(*best)._replace(reading=Reading(*best[-1]))
+            self._saved_step, bookmark = self._step, Bookmark(*place)
+            for entry, weights in records:
+                self._monitor.repeat(entry, weights)
+        self._saved_time = data.journal.clock()
+        return bookmark
+
+    def _sequel(self) -> tuple[object, ...]:
+        """A saved position means nothing under a factor that another processor has rounded otherwise."""
+        coordinates = self._factor.to_whitened(torch.ones_like(self._start))
+        return "steps", self._saved_step, self._problem, coordinates
+
+    def _changing(self) -> list[Tensor]:
+        return self._update.state + ([] if self._huber is None else [self._huber])
 
     def _take_step(self, batch: Rows) -> tuple[Tensor, Tensor]:
         """The weights before the step, and their loss. A GPU replays this, so state changes in place."""
         problem, objective, weights = self._problem, self._objective, self._weights()
-        sums = objective.kernels.gradient(batch, problem.expand(weights), self._dtype, self._huber)
+        sums = _sums(problem, objective.kernels, batch, problem.expand(weights), self._dtype, self._huber)
         slope = objective.slope(sums.mul_(self._to_all_rows), weights)
         gradient = slope.gradient if self._plain else self._factor.to_whitened(slope.gradient)
         self._update.apply(gradient.mul_(self._to_mean), self._step_rate)
@@ -170,3 +224,26 @@ class MiniBatch:
                 f"{self._settings.optimizer} diverged at step {self._step}; set learning_rate below "
                 f"{self._rate:.3g}, or leave it unset to have it derived from the data"
             )
+
+
+def _sums(
+    problem: Problem, kernels: Kernels, part: Rows, weights: Tensor, dtype: torch.dtype, huber: Tensor | None
+) -> Tensor:
+    """Over all workers' parts of a batch, at the first one's weights."""
+    workers = problem.data.workers
+    return workers.sum(kernels.gradient(part, workers.first(weights), dtype, huber))
+
+
+def _follow(
+    problem: Problem,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    huber: Tensor | None,
+    size: int,
+    seed: tuple[int, int],
+    start: Bookmark | None,
+) -> None:
+    """One epoch, for the workers after the first."""
+    weights = problem.total_squares.new_empty(len(problem.basis.terms), problem.targets)
+    for part in shuffled_batches(problem.data, problem.survey, size, seed, start):
+        _sums(problem, kernels, part, weights, dtype, huber)

@@ -1,6 +1,5 @@
 """What a fit reports as it goes: the history, and the logger that hears of each step."""
 
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypedDict
 
@@ -61,17 +60,13 @@ class Monitor:
         self._problem = problem = objective.problem
         self._units = problem.basis.scales.target_scale.square() / problem.targets
         self._host_units = self._units.cpu()
-        self._started = time.perf_counter()
+        self._started = problem.data.journal.clock()
         self._watched = None
         if exact is not None:
             rows = problem.coverage.whole().weighted
             optimal, weight = exact(rows.x), rows.weights()
             residual = (weight @ (optimal - problem.basis.scaled_targets(rows.y)).square()).sqrt()
             self._watched = (rows.x, weight, optimal, gap_unit(problem, residual))
-
-    @property
-    def rows_seen(self) -> int:
-        return sum(self._problem.data.workers.gather(self._problem.data.rows_read))
 
     def record(
         self,
@@ -83,12 +78,12 @@ class Monitor:
         step: int | None = None,
     ) -> None:
         """`loss` is the summed loss of all rows, or an estimate of it."""
-        problem, rows_seen = self._problem, self.rows_seen
+        problem, rows_seen = self._problem, self._problem.data.rows_read
         entry = Step(
             step=len(self.history) if step is None else step,
             rows_seen=rows_seen,
             passes=rows_seen / problem.survey.rows,
-            seconds=time.perf_counter() - self._started,
+            seconds=problem.data.journal.clock() - self._started,
             batch_rows=batch_rows,
             step_size=step_size,
             loss=float(loss.cpu() @ self._host_units) / problem.survey.total_weight,
@@ -96,8 +91,12 @@ class Monitor:
             gap=self._sampled_gap(weights),
             gap_estimate=gap_estimate,
         )
+        self.repeat(entry, weights)
+
+    def repeat(self, entry: Step, weights: Tensor) -> None:
+        """Record a step whose figures are known."""
         self.history.append(entry)
-        self._logger.step(entry, problem.expand(weights))
+        self._logger.step(entry, self._problem.expand(weights))
 
     def validation_loss(self, weights: Tensor) -> float | None:
         if self._validation is None:

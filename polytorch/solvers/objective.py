@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from polytorch.data.dataset import Dataset
+from polytorch.data.passes import whole_pass
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
@@ -41,7 +41,7 @@ class Objective:
     def update_threshold(self, weights: Tensor) -> None:
         """For Huber's loss, take the threshold from the residuals at these weights, in one pass."""
         if self.problem.robust:
-            self.huber = estimate_threshold(self.problem, lambda x: self.predict(x, weights))
+            self.huber = estimate_threshold(self.problem, self.kernels, self.problem.expand(weights))
 
     def value(self, slope: Slope, weights: Tensor) -> float:
         """What descent lowers: the summed loss of all targets, and the penalty."""
@@ -50,27 +50,19 @@ class Objective:
 
     def on_head(self, weights: Tensor, share: float, dtype: torch.dtype) -> Slope:
         """An estimate from the first rows alone, which is only as good as their order is random."""
-        head = self.problem.data.head(share)
-        sums = self._sums_over(head, self.problem.expand(weights), dtype)
-        self.problem.data.rows_read += head.rows_read
+        sums = _sums(self.problem, self.kernels, self.problem.expand(weights), dtype, self.huber, share)
         return self.slope(sums / share, weights)
 
     def sums(self, weights: Tensor, dtype: torch.dtype) -> Tensor:
         """The kernels' sums over all rows, for the model's weights."""
-        return self._sums_over(self.problem.data, weights, dtype)
-
-    def _sums_over(self, data: Dataset, weights: Tensor, dtype: torch.dtype) -> Tensor:
-        sums = weights.new_zeros(len(weights) + 1, weights.shape[1])
-        for rows in data.batches("training"):
-            sums += self.kernels.gradient(rows, weights, dtype, self.huber)
-        return data.workers.sum(sums)
+        return _sums(self.problem, self.kernels, weights, dtype, self.huber, 1)
 
     def squares(self, weights: Tensor) -> Tensor:
         """The summed squared residuals, whatever the loss. One pass."""
         return Objective(self.problem, self.kernels).sums(self.problem.expand(weights), torch.float64)[-1]
 
     def on_sample(self, rows: Rows, weights: Tensor, dtype: torch.dtype = torch.float64) -> Slope:
-        """The slope of the squared loss, from weighted rows that stand for all. Every worker has them."""
+        """The slope of the squared loss, from weighted rows that stand for all."""
         self._count(rows)
         return self.slope(self.kernels.gradient(rows, self.problem.expand(weights), dtype), weights)
 
@@ -116,5 +108,19 @@ class Objective:
         return self.problem.contract(self.kernels.design(rows, dtype))
 
     def _count(self, rows: Rows) -> None:
-        if self.problem.data.workers.rank == 0:
-            self.problem.data.rows_read += len(rows)
+        self.problem.data.rows_read += len(rows)
+
+
+@whole_pass
+def _sums(
+    problem: Problem,
+    kernels: Kernels,
+    weights: Tensor,
+    dtype: torch.dtype,
+    huber: Tensor | None,
+    share: float,
+) -> Tensor:
+    sums = weights.new_zeros(len(weights) + 1, weights.shape[1])
+    for rows in problem.data.batches("training", share=share):
+        sums += kernels.gradient(rows, weights, dtype, huber)
+    return problem.data.workers.sum(sums)

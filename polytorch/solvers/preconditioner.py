@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.data.passes import whole_pass
 from polytorch.data.sampling import PrioritySampler, Sample
 from polytorch.kernels.basis import standardise
 from polytorch.kernels.reference import Kernels, without_tf32
@@ -23,6 +24,7 @@ from polytorch.model.scaling import FEW_TERMS
 from polytorch.solvers.directions import conjugate_points
 from polytorch.solvers.factor import Factor, Identity, Spectral, cholesky, refuse_unfactorable
 from polytorch.solvers.objective import Objective
+from polytorch.solvers.problem import Problem
 
 ALL_ROWS, ALL_ROWS_PER_TERM = 10_000, 40  # up to the larger of these, the sample is every row
 MANY_TERMS = 500
@@ -145,40 +147,51 @@ class Preconditioning:
 
     def _scan(self, leverage_of: Callable[[Rows], Tensor]) -> tuple[float, Sample]:
         """One pass: the sum of all rows' leverages, and a sample drawn by them."""
-        problem, data = self._problem, self._problem.data
-        seed = int(self._random.integers(2**62)) + data.workers.rank
-        sampler = PrioritySampler(self._size, problem.survey.sample.rows[:0], seed)
-        total = problem.total_squares.new_zeros(())
-        for rows in data.batches("preconditioning", SCAN_ROWS * (64 if total.is_cuda else 1)):
-            leverage = leverage_of(rows).nan_to_num(1e300, 1e300)
-            total += leverage.sum()
-            # No true leverage passes 1, and an even share guards against a low estimate.
-            capped = leverage.where(leverage < 1, 1 + leverage.log())
-            sampler.offer(rows, capped + 0.25 * problem.size / problem.survey.rows)
-        return float(data.workers.sum(total)), sampler.sample(data.workers)
+        return _scan(self._problem, leverage_of, self._size, int(self._random.integers(2**62)))
 
     def _sketched_leverage(self, factor: Factor, sketches: int = SKETCHES) -> Callable[[Rows], Tensor]:
         if self._problem.size > MANY_TERMS:  # where a better sample is worth a slower scan
             sketches = 2 * SKETCHES
         weights = factor.sketch(self._normals(sketches)) / math.sqrt(sketches)
-        return lambda rows: _weighted(self._objective.predict(rows.x, weights).square_().sum(1), rows)
+        return partial(_mean_square, self._objective.kernels, self._problem.expand(weights))
 
     def _guessed_leverage(self) -> Callable[[Rows], Tensor]:
         """With no factor yet: leverage grows about as a power of a row's distance from the centre."""
-        problem, scales = self._problem, self._problem.basis.scales
-
-        def reach(rows: Rows) -> Tensor:
-            u = standardise(rows.x, scales, torch.float64).sub_(scales.shift[0, :, None])
-            squares = scales.gain[1].square() @ u.square_()
-            return _weighted(squares.add_(1).pow_(0.6 * problem.basis.terms.degree), rows)
-
-        typical = reach(problem.survey.sample.rows).median() * problem.survey.rows / problem.size
-        return lambda rows: reach(rows) / (2 * typical)
+        problem = self._problem
+        typical = _reach(problem, 1, problem.survey.sample.rows).median() * problem.survey.rows / problem.size
+        return partial(_reach, problem, 2 * float(typical))
 
     def _normals(self, columns: int) -> Tensor:
         return torch.from_numpy(self._random.standard_normal((self._problem.size, columns))).to(
             self._problem.device
         )
+
+
+@whole_pass
+def _scan(
+    problem: Problem, leverage_of: Callable[[Rows], Tensor], size: int, seed: int
+) -> tuple[float, Sample]:
+    data = problem.data
+    sampler = PrioritySampler(size, problem.survey.sample.rows[:0], seed + data.workers.rank)
+    total = problem.total_squares.new_zeros(())
+    for rows in data.batches("preconditioning", SCAN_ROWS * (64 if total.is_cuda else 1)):
+        leverage = leverage_of(rows).nan_to_num(1e300, 1e300)
+        total += leverage.sum()
+        # No true leverage passes 1, and an even share guards against a low estimate.
+        capped = leverage.where(leverage < 1, 1 + leverage.log())
+        sampler.offer(rows, capped + 0.25 * problem.size / problem.survey.rows)
+    return float(data.workers.sum(total)), sampler.sample(data.workers)
+
+
+def _mean_square(kernels: Kernels, weights: Tensor, rows: Rows) -> Tensor:
+    return _weighted(kernels.evaluate(rows.x, weights).square_().sum(1), rows)
+
+
+def _reach(problem: Problem, unit: float, rows: Rows) -> Tensor:
+    scales = problem.basis.scales
+    u = standardise(rows.x, scales, torch.float64).sub_(scales.shift[0, :, None])
+    squares = scales.gain[1].square() @ u.square_()
+    return _weighted(squares.add_(1).pow_(0.6 * problem.basis.terms.degree), rows).div_(unit)
 
 
 def _weighted(values: Tensor, rows: Rows) -> Tensor:

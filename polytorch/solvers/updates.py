@@ -13,6 +13,7 @@ class Update(ABC):
     def __init__(self, position: Tensor, momentum: float) -> None:
         self.position, self.momentum = position, momentum
         self.velocity = torch.zeros_like(position)
+        self.state = [self.position, self.velocity]
 
     @abstractmethod
     def apply(self, gradient: Tensor, rate: Tensor) -> None:
@@ -50,6 +51,7 @@ class Adam(Update):
     def __init__(self, position: Tensor, momentum: float) -> None:
         super().__init__(position, momentum)
         self.squares = torch.zeros_like(position)
+        self.state.append(self.squares)
 
     def apply(self, gradient: Tensor, rate: Tensor) -> None:
         self.velocity.lerp_(gradient, 1 - self.momentum)

@@ -10,7 +10,7 @@ from polytorch.data.arrays import shared_mapping
 from polytorch.data.columns import Kind
 from polytorch.data.files.table import FileSource, Selection, Table, given_names, in_pieces
 from polytorch.data.settings import ReadSettings
-from polytorch.data.source import BATCH_BYTES, Source
+from polytorch.data.source import BATCH_BYTES
 from polytorch.errors import InputError
 
 KINDS: dict[str, Kind] = {
@@ -48,7 +48,7 @@ class NpyTable(Table):
     def sample(self, position: int) -> np.ndarray:
         return self.columns[position][: self.step]
 
-    def source(self, selection: Selection) -> Source:
+    def source(self, selection: Selection) -> FileSource:
         for position, column in zip(selection.positions, selection.columns, strict=True):
             if self.kind(position) is None:
                 raise InputError(f"column {column.name!r} of {self.label} does not hold real numbers")

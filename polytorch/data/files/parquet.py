@@ -17,7 +17,7 @@ from polytorch.data.files.cells import Speller, Spelling
 from polytorch.data.files.database import connect, fetch, identifier, literals
 from polytorch.data.files.table import FileSource, Selection, Table, given_names, in_pieces
 from polytorch.data.settings import ReadSettings
-from polytorch.data.source import BATCH_BYTES, Source
+from polytorch.data.source import BATCH_BYTES
 from polytorch.errors import InputError
 
 SUFFIXES = (".parquet", ".pq")
@@ -66,7 +66,7 @@ class ParquetTable(Table):
         spelling, expression = self._reader(position, "")
         return spelling.typed(self._head(position, expression))
 
-    def source(self, selection: Selection) -> Source:
+    def source(self, selection: Selection) -> FileSource:
         pairs = zip(selection.positions, selection.columns, strict=True)
         readers = [self._reader(position, column.name) for position, column in pairs]
 

@@ -1,5 +1,6 @@
 """What every file format provides, and the source that they all return."""
 
+import zlib
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
@@ -45,23 +46,38 @@ class Selection:
 
 
 class FileSource(Source):
-    """Rows that `matrix(start, stop)` reads from disk. Small tables are read once and kept."""
+    """Rows that `matrix(start, stop)` reads from disk. `own` are those it can, if it cannot read all."""
 
     missing = "drop"
 
-    def __init__(self, selection: Selection, span: int, matrix: Matrix, locate: Locate) -> None:
+    def __init__(
+        self, selection: Selection, span: int, matrix: Matrix, locate: Locate, own: range | None = None
+    ) -> None:
         self.schema, self.span, self._matrix, self._locate = selection.schema, span, matrix, locate
         self._inputs = len(self.schema.inputs)
         self._targets = len(self.schema.targets) if selection.training else 0
-        self.resident = 8 * span * len(selection.columns) <= RESIDENT_BYTES
+        self._width, self._own = len(selection.columns), own
+        self._checksum = 0
+        self._checked_to: int | None = None
+
+    def keep_if_small(self) -> None:
+        self.resident = 8 * self.span * self._width <= RESIDENT_BYTES
         if self.resident:
-            kept = matrix(0, span)
+            kept = self._matrix(0, self.span)
             self._matrix = lambda start, stop: kept[start:stop]
 
     def read(self, start: int, stop: int) -> Rows:
         matrix = self._matrix(min(start, self.span), min(stop, self.span))
+        if self._checked_to in (None, start):  # only the first pass pays
+            self._checksum, self._checked_to = zlib.crc32(matrix.numpy().ravel().data, self._checksum), stop
         x, y, weight = matrix.tensor_split([self._inputs, self._inputs + self._targets], dim=1)
         return Rows(x, y, weight[:, 0] if weight.shape[1] else None)
+
+    def share(self, rank: int, count: int) -> range:
+        return super().share(rank, count) if self._own is None else self._own
+
+    def checksum(self) -> int:
+        return self._checksum
 
     def locate(self, position: int) -> str:
         return self._locate(position)
@@ -87,7 +103,7 @@ class Table(ABC):
         """Some of the values in a column of dates or times, to choose an origin and a unit."""
 
     @abstractmethod
-    def source(self, selection: Selection) -> Source: ...
+    def source(self, selection: Selection) -> FileSource: ...
 
 
 def in_pieces(piece: Matrix, edges: Sequence[int], width: int) -> Matrix:

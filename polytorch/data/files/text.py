@@ -18,9 +18,9 @@ from polytorch.data.files.layout import find_layout, is_comment, split
 from polytorch.data.files.parser import Parsed, Parser
 from polytorch.data.files.spill import Spill
 from polytorch.data.files.table import RESIDENT_BYTES, FileSource, Selection, Table
-from polytorch.data.files.totals import RunningTotals
+from polytorch.data.files.totals import RunningTotals, refuse_summed_totals
 from polytorch.data.settings import ReadSettings
-from polytorch.data.source import Source
+from polytorch.data.workers import Workers
 from polytorch.errors import InputError
 from polytorch.threads import thread_count
 
@@ -28,8 +28,14 @@ MAX_THREADS = 4  # each holds a block several times over
 
 
 class TextTable(Table):
-    def __init__(self, label: str, stream: TextIO, reading: ReadSettings, wanted: Sequence[str]) -> None:
-        self.label, self.stream, self.reading = label, stream, reading
+    def __init__(
+        self, label: str, stream: TextIO, reading: ReadSettings, wanted: Sequence[str], workers: Workers
+    ) -> None:
+        self.label, self.stream, self.reading, self.workers = label, stream, reading, workers
+        self.size = 1  # of the text, where workers have to divide it
+        if workers.count > 1:
+            self.size = stream.seek(0, io.SEEK_END)
+            stream.seek(0)
         head = streams.read_lines(stream, streams.HEAD_CHARACTERS, label)
         if 10 * head.count("\0") > len(head):
             raise InputError(f"{label} is not text as it stands; set `encoding`, perhaps to utf-16")
@@ -53,23 +59,43 @@ class TextTable(Table):
     def sample(self, position: int) -> np.ndarray:
         return self.speller.moments(position)
 
-    def source(self, selection: Selection) -> Source:
+    def source(self, selection: Selection) -> FileSource:
         spill, lines = Spill(len(selection.columns), RESIDENT_BYTES), LineNumbers(self.label)
         totals = RunningTotals(len(selection.columns))
         for parsed in self._parse(Parser(self.label, self.layout, self.speller, selection)):
             lines.add(spill.rows, parsed.lines)
             spill.append(parsed.matrix)
             totals.add(parsed.matrix.numpy())
-        if selection.training and self.reading.footer is None and spill.rows:
-            totals.check(lines.locate(spill.rows - 1))
-        return FileSource(selection, spill.rows, spill.read, lines.locate)
+        parts = self.workers.gather((totals, lines.locate(spill.rows - 1) if spill.rows else ""))
+        if selection.training and self.reading.footer is None:
+            refuse_summed_totals(parts)
+        counts = [each.rows for each, _ in parts]
+        first = sum(counts[: self.workers.rank])
+        return FileSource(
+            selection,
+            sum(counts),
+            lambda start, stop: spill.read(start - first, stop - first),
+            lambda position: lines.locate(position - first),
+            range(first, first + spill.rows),
+        )
+
+    def _own_blocks(self) -> Iterator[streams.Block]:
+        """This worker's stretch of the text. What comes before is skimmed, to count lines and quotes."""
+        workers, footer, offset = self.workers, self.reading.footer or 0, 0
+        for block in streams.blocks(self.stream, self.head, self.layout.first_line, footer, self.label):
+            owner = min((offset + len(block.data) // 2) * workers.count // self.size, workers.count - 1)
+            if owner > workers.rank:
+                return
+            if owner == workers.rank:
+                yield block
+            offset += len(block.data)
 
     def _parse(self, parser: Parser) -> Iterator[Parsed]:
-        """Every block in order, with only a few in memory at once."""
-        threads, footer = min(thread_count(), MAX_THREADS), self.reading.footer or 0
+        """The blocks in order, with only a few in memory at once."""
+        threads = min(thread_count(), MAX_THREADS)
         pending: deque[Future[list[Parsed]]] = deque()
         with ThreadPoolExecutor(threads) as pool:
-            for block in streams.blocks(self.stream, self.head, self.layout.first_line, footer, self.label):
+            for block in self._own_blocks():
                 pending.append(pool.submit(parser.parse, block))
                 if len(pending) > threads:
                     yield from pending.popleft().result()

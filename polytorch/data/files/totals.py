@@ -23,8 +23,6 @@ def refuse_labelled_totals(last: Sequence[Record], samples: Sequence[Sequence[st
 
 
 class RunningTotals:
-    """Notices a last row that is the sum of the others in every column."""
-
     def __init__(self, width: int) -> None:
         self.rows, self.sums, self.last = 0, np.zeros(width), np.zeros(width)
 
@@ -35,9 +33,14 @@ class RunningTotals:
                 self.sums += np.einsum("ij->j", np.nan_to_num(matrix)) if np.isnan(sums).any() else sums
             self.rows, self.last = self.rows + len(matrix), matrix[-1]
 
-    def check(self, place: str) -> None:
-        summed = np.isfinite(self.last).all() and np.allclose(self.last, self.sums / 2, rtol=1e-6, atol=0)
-        if summed and self.rows > FEWEST_SUMMED and self.last.all():
+
+def refuse_summed_totals(parts: Sequence[tuple[RunningTotals, str]]) -> None:
+    """Notices a last row that is the sum of the others. Each part comes with its last row's place."""
+    if sum(totals.rows for totals, _ in parts) > FEWEST_SUMMED:
+        last, place = next((totals.last, place) for totals, place in reversed(parts) if totals.rows)
+        with np.errstate(all="ignore"):
+            sums = sum(totals.sums for totals, _ in parts)
+        if np.isfinite(last).all() and last.all() and np.allclose(last, sums / 2, rtol=1e-6, atol=0):
             raise _error(place, 1)
 
 
