@@ -119,7 +119,7 @@ def _transposed(
     scales: Any,
     slots: Any,
 ) -> None:
-    """Up to a register's width of adjacent columns. Read one by one, they would all hit the same cache bank."""
+    """A register of adjacent columns at a time. Read one by one, they would all hit the same cache bank."""
     register, wide = ir.VectorType(item, WIDTH), ir.VectorType(DOUBLE, WIDTH)
     center, scale = (
         builder.load(builder.bitcast(each, wide.as_pointer()), align=8) for each in (centers, scales)
