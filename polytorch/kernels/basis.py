@@ -45,8 +45,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
 
 def standardise(x: Tensor, scales: Scales, dtype: torch.dtype) -> Tensor:
     """(rows, inputs) raw values to (inputs, rows) values of `u`. Centring happens before any cast."""
-    u = x.T.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
-    u = u.sub_(scales.center[:, None]).mul_(scales.scale[:, None]).to(dtype)
+    u = (x.T.contiguous() - scales.center[:, None]).mul_(scales.scale[:, None]).to(dtype)
     return scales.mixing.to(dtype) @ u if scales.mixing.numel() else u
 
 

@@ -26,7 +26,6 @@ from polytorch.solvers.factor import Factor, Identity, Spectral, cholesky, refus
 from polytorch.solvers.objective import Objective
 from polytorch.solvers.problem import Problem
 
-ALL_ROWS, ALL_ROWS_PER_TERM = 10_000, 40  # up to the larger of these, the sample is every row
 MANY_TERMS = 500
 SKETCHES = 4  # random weights per estimate of the leverages
 MAX_REDRAWS = 5
@@ -199,7 +198,8 @@ def _weighted(values: Tensor, rows: Rows) -> Tensor:
 
 
 def all_rows_limit(terms: int) -> int:
-    return max(ALL_ROWS, ALL_ROWS_PER_TERM * terms)
+    """Up to this many rows, the sample is all of them. With very many terms, a quarter is enough sooner."""
+    return max(10_000, 40 * min(terms, 1_001), 24 * terms)
 
 
 def sample_rows(terms: int, rows: int) -> int:
