@@ -66,6 +66,7 @@ class TritonKernels(Kernels):
                 out,
                 down,
                 across,
+                enable_fp_fusion=True,
             )
         return torch.cat([out[:1].amin(1), out[1:2].amax(1), out[2:].sum(1)])
 
@@ -215,6 +216,7 @@ class Staircase(Method):
         staircase.accumulate[(len(out) * tasks,)](
             *_strided(rows.y), *_column(rows.weight), len(rows), span, len(cells), self.aims, huber,
             table, self._slots, *self._blocks, self._predict(table, len(rows), cells), out,
+            enable_fp_fusion=True,
         )  # fmt: skip
         return out
 
@@ -227,7 +229,7 @@ class Staircase(Method):
         )  # fmt: skip
         if parts := self._products.shape[1] // PRODUCT_SLOTS:
             staircase.tabulate_products[(len(table) * parts,)](
-                self._products, len(self._products), table, self._slots, self._pure
+                self._products, len(self._products), table, self._slots, self._pure, enable_fp_fusion=True
             )
         return table
 
@@ -235,7 +237,9 @@ class Staircase(Method):
         tasks = len(table) * len(cells)
         shares = min(max(PROGRAMS // tasks, 1), len(self._inner))  # few rows fill the card by sharing blocks
         out = cells.new_empty(shares, len(cells), rows)
-        staircase.predict[tasks, shares](table, self._slots, rows, len(cells), *self._blocks, cells, out)
+        staircase.predict[tasks, shares](
+            table, self._slots, rows, len(cells), *self._blocks, cells, out, enable_fp_fusion=True
+        )
         return out.sum(0) if shares > 1 else out[0]
 
 
