@@ -1,5 +1,7 @@
 """The command line. Results go to standard output; errors and warnings, a line each, to standard error."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -17,7 +19,11 @@ UsageError: Any = typer.BadParameter.__base__  # Typer does not export it
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        # Imports make a million lasting objects. Searching them for garbage, now and at exit, costs a second.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     program = typer.main.get_command(app)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every console has R²

@@ -9,6 +9,7 @@ import io
 import re
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import duckdb
@@ -16,7 +17,7 @@ import numpy as np
 from fsspec.implementations.memory import MemoryFileSystem
 from torch import Tensor
 
-from polytorch.data.files.cells import Speller, is_number
+from polytorch.data.files.cells import Speller, Spelling, is_number
 from polytorch.data.files.database import fetch, literal
 from polytorch.data.files.layout import SPACE, Layout, Record, is_comment, split
 from polytorch.data.files.streams import Block
@@ -42,6 +43,8 @@ class Parser:
         cells = list(zip(self.spellings, (f"c{each}" for each in selection.positions), strict=True))
         self.quick = [spelling.quick_sql(cell, speller.markers) for spelling, cell in cells]
         self.thorough = [spelling.sql(cell, speller.markers) for spelling, cell in cells]
+        # The cells to have DuckDB convert as it splits the lines, which is quickest, until one is no number.
+        self.numbers = [cell for _, cell in cells] if set(self.spellings) == {Spelling("number")} else []
         self.database, self.memory = speller.database, MemoryFileSystem()
         self.database.register_filesystem(self.memory)
         self.database.execute("SET threads = 1")
@@ -127,16 +130,25 @@ class Parser:
         if not data:
             return [np.empty(0) for _ in self.spellings]
         name, size = f"memory:///{uuid.uuid4().hex}", len(data) + 1024
-        types = ", ".join(f"c{each}: 'VARCHAR'" for each in range(fields))
-        table = f"""FROM read_csv(
-            {literal(name)}, auto_detect = false, header = false, columns = {{{types}}},
-            sep = {literal(separator)}, quote = '"', escape = '"', new_line = '\\n',
-            buffer_size = {size}, max_line_size = {size}) WHERE {condition}"""
+
+        def table(numbers: Sequence[str] = ()) -> str:
+            types = {f"c{each}": "VARCHAR" for each in range(fields)} | dict.fromkeys(numbers, "DOUBLE")
+            return f"""FROM read_csv(
+                {literal(name)}, auto_detect = false, header = false, columns = {types},
+                sep = {literal(separator)}, quote = '"', escape = '"', new_line = '\\n',
+                buffer_size = {size}, max_line_size = {size}) WHERE {condition}"""
+
         self.memory.pipe_file(name, data)
         try:
-            columns = dict(enumerate(fetch(self.database, self.quick, table)))
+            if numbers := self.numbers:
+                with suppress(duckdb.ConversionException):
+                    return fetch(
+                        self.database, [f"coalesce({each}, 'NaN')" for each in numbers], table(numbers)
+                    )
+                self.numbers = []
+            columns = dict(enumerate(fetch(self.database, self.quick, table())))
             if again := [index for index, values in columns.items() if np.ma.is_masked(values)]:
-                reread = fetch(self.database, [self.thorough[index] for index in again], table)
+                reread = fetch(self.database, [self.thorough[index] for index in again], table())
                 columns.update(zip(again, reread, strict=True))
             return list(columns.values())
         finally:
