@@ -14,6 +14,7 @@ from polytorch.data.schema import Schema, numbered
 from polytorch.data.settings import SyntheticSettings
 from polytorch.data.source import CPU, Source
 from polytorch.errors import InputError
+from polytorch.kernels.basis import empty
 from polytorch.kernels.rows import Rows
 from polytorch.threads import in_parallel
 
@@ -79,7 +80,7 @@ class Synthetic(Source):
     def read(self, start: int, stop: int) -> Rows:
         size, stop = self._chunk_rows, max(min(stop, self.span), start)
         dtype = getattr(torch, self.settings.dtype)
-        columns = torch.empty(1 + self.settings.width, stop - start, dtype=dtype, device=self.device)
+        columns = empty((1 + self.settings.width, stop - start), dtype, self.device)
         out: Values = columns if columns.is_cuda else columns.numpy()
 
         def fill(first: int) -> None:
