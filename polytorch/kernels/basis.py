@@ -60,8 +60,8 @@ def monic_polynomials(u: Tensor, scales: Scales) -> list[Tensor]:
 
 def features(x: Tensor, scales: Scales, pairs: Tensor, sizes: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """(terms, rows): the transposed design matrix of a chunk. `pairs` and `sizes` are `Terms.stages`."""
-    table = torch.stack(monic_polynomials(standardise(x, scales, dtype), scales))
-    table = table.mul_(scales.gain.to(dtype)[..., None]).flatten(0, 1)
+    table = torch.cat(monic_polynomials(standardise(x, scales, dtype), scales))
+    table = table.mul_(scales.gain.to(dtype).reshape(-1, 1))
     first, *rest = pairs.split_with_sizes(sizes, dim=1)
     products = table.index_select(0, first[1])
     for stage in rest:
