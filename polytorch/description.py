@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from polytorch.analysis.equation import symbol
+from polytorch.data.columns import listed
 from polytorch.figures import PerTarget
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ def describe(result: "Result") -> str:
         facts["gap"] = (
             f"{result.gap:.1e} from the closed form, which took {result.check_seconds:.3g} s ({method})"
         )
+    if result.schema.unused:
+        facts["unused"] = f"{listed(result.schema.unused)} (by default, `inputs` are the columns of numbers)"
     if result.run is not None:
         facts["run"] = str(result.run)
     equation, notes = result.readable, list(result.notes)

@@ -148,7 +148,8 @@ def _restore(saved: dict[str, Any], tensors: dict[str, Tensor], run: Path | None
 
     # JSON has neither tuples nor integer keys.
     schema, figures = saved["schema"], saved["figures"]
-    schema["missing_values"] = tuple(schema["missing_values"])
+    for name in ("missing_values", "unused"):
+        schema[name] = tuple(schema.get(name, ()))
     for side in ("inputs", "targets"):
         schema[side] = tuple(Column(**column) for column in schema[side])
     for name in ("degree_errors", "degree_error_spreads"):

@@ -3,8 +3,6 @@
 import sys
 from pathlib import Path
 
-import numpy as np
-
 import polytorch
 
 QUICKSTART = Path(__file__).resolve().parents[1] / "configs" / "quickstart.yaml"
@@ -15,9 +13,8 @@ def main(arguments: list[str]) -> None:
     result = polytorch.run(config, *arguments)
     print(result)
 
-    # `result.model` is a torch module, and `polytorch.load(result.run)` brings the result back later.
-    middle = (np.array(result.input_low) + result.input_high) / 2
-    print(f"\nIn the middle of the data, at {middle}, the model predicts {result.predict([middle])[0]}")
+    # `result.predict(x)` takes new rows in the data's own units, and `result.model` is a torch module.
+    print(f"\nTo bring this result back: polytorch.load({str(result.run)!r})")
 
 
 if __name__ == "__main__":

@@ -17,3 +17,21 @@ def shared():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(text, name="data.csv"):
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Makes a file of a few hundred rows take the paths of a huge one."""
+    for name, size in (("HEAD", 200), ("BLOCK", 1000), ("PIECE", 300)):
+        monkeypatch.setattr(f"polytorch.data.files.streams.{name}_CHARACTERS", size)
+    monkeypatch.setattr("polytorch.data.files.table.RESIDENT_BYTES", 100)
+    monkeypatch.setattr("polytorch.data.files.text.RESIDENT_BYTES", 1000)

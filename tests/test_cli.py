@@ -103,10 +103,10 @@ def test_several_targets_with_awkward_names(call):
 
 def test_reading_options_are_reused_for_the_same_file_or_when_asked(call):
     for name in ("old.csv", "new.csv"):
-        Path(name).write_text("x;y\n1,000;2\n2,000;4\n3,000;6\n")
-    call("fit old.csv --target y --degree 1 --decimal ,")
-    assert "decimal" in call("predict runs/old new.csv", 1)
-    for command in ("old.csv", "new.csv --as-trained", "new.csv --decimal ,"):
+        Path(name).write_text("x:y\n1:2\n2:4\n3:6\n")
+    call("fit old.csv --target y --degree 1 --separator :")
+    assert "no column 'x'" in call("predict runs/old new.csv", 1)
+    for command in ("old.csv", "new.csv --as-trained", "new.csv --separator :"):
         assert table(call(f"predict runs/old {command}"))["prediction"] == pytest.approx([2, 4, 6])
 
 
@@ -184,3 +184,10 @@ def test_a_closed_pipe_is_quiet(call, tmp_path):
         assert process.stdout.readline() == b"prediction\n"
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+@pytest.mark.parametrize("degree", ["1,2", "[1,2]"])
+def test_lists_with_commas(degree, call):
+    np.savetxt("three.csv", np.c_[X, np.cos(3 * X), Y], delimiter=",")
+    printed = json.loads(call(f"fit three.csv --names a,b,c --target c --degree {degree} --json"))
+    assert {each["term"] for each in printed["coefficients"]} == {"1", "a", "b", "a*b", "b^2"}

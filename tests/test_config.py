@@ -126,3 +126,10 @@ def test_the_ready_configs_are_valid(file):
         assert {trial.config.name for trial in load_sweep(file).trials} == {file.stem}
     else:
         assert load_config(file).name == file.stem
+
+
+def test_null_means_the_default(read):
+    assert read(SINE + "name:\nmodel:\n  degree:\n") == read(SINE)
+    assert read(SINE + "name: a\nmodel: {degree: 5}", "model.degree=null", "name=null") == read(SINE)
+    with pytest.raises(InputError, match="did you mean"):
+        read(SINE, "model.degre=null")

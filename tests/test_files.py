@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from polytorch.data.files import open_inputs, streams, table
+from polytorch.data.files import open_inputs
 from polytorch.data.opening import open_source
 from polytorch.data.schema import Column
 from polytorch.data.settings import DataSettings
@@ -28,24 +28,6 @@ def open_path(path, **settings):
 def values(source):
     rows = source.read(0, source.span)
     return np.hstack([rows.x, rows.y])
-
-
-@pytest.fixture
-def save(tmp_path):
-    def save(text, name="data.csv"):
-        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
-        return tmp_path / name
-
-    return save
-
-
-@pytest.fixture
-def small_blocks(monkeypatch):
-    """Makes a file of a few hundred rows take the paths of a huge one."""
-    for name, size in (("HEAD", 200), ("BLOCK", 1000), ("PIECE", 300)):
-        monkeypatch.setattr(streams, f"{name}_CHARACTERS", size)
-    monkeypatch.setattr(table, "RESIDENT_BYTES", 100)
-    monkeypatch.setattr("polytorch.data.files.text.RESIDENT_BYTES", 1000)
 
 
 SAME = {
@@ -206,7 +188,7 @@ def test_dates(days, save):
     ("text", "expected"),
     [
         ("B,note,a\n1,p,2\n,q,-200\n", [[2, 1], [NAN, NAN]]),
-        ("a,b\n1,2\n,\n\n3,4\n,\n", [[1, 2], [NAN, NAN], [3, 4]]),
+        ("a,b\n1,2\n,\n\n3,4\n,\n", [[1, 2], [NAN, NAN], [3, 4], [NAN, NAN]]),
         ("a,b,y\n1,2,soon\n3,4,\n", [[1, 2], [3, 4]]),
         ("1,2\n", [[1, 2]]),
         ("a,b\n", np.empty((0, 2))),

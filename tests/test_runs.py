@@ -77,7 +77,7 @@ def test_the_model_is_saved_when_a_picture_fails(monkeypatch):
 @pytest.mark.usefixtures("no_pictures")
 def test_the_training_script_and_the_textbook_recipe(capsys):
     runpy.run_path(ROOT / "scripts" / "train.py")["main"]([str(ROOT / "configs" / "textbook.yaml")])
-    assert "the model predicts" in capsys.readouterr().out
+    assert "polytorch.load('runs/textbook/1')" in capsys.readouterr().out
     result = polytorch.load("runs/textbook")
     assert (result.method, result.converged) == ("sgd", True)
     assert list(result.coefficients().values()) == pytest.approx([5, -3, 2, 1], abs=0.2)

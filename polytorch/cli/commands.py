@@ -80,7 +80,10 @@ def fit(
         list[str] | None,
         Option("--input", metavar="COLUMN", help="A column to predict from. Repeatable; by default all."),
     ] = None,
-    degree: Annotated[str | None, Option(metavar="K|auto", help="The highest degree; by default 2.")] = None,
+    degree: Annotated[
+        str | None,
+        Option(metavar="K|auto", help="The highest degree, by default 2, or 1,2 for each input's."),
+    ] = None,
     output: Annotated[
         str | None, Option(metavar="DIR", help="The run goes to DIR/<file>/<number>; by default in runs.")
     ] = None,
@@ -100,7 +103,7 @@ def fit(
         "check": check,
         "device": device,
         "data": given({"path": file, "target": target, "inputs": inputs} | flags),
-        "model": given({"degree": degree}),
+        "model": given({"degree": degree and _degree(degree)}),
     }
     _train(given(config), overrides, resume, summary, as_json)
 
@@ -162,6 +165,11 @@ def init(file: Annotated[Path, Argument(metavar="[CONFIG.yaml]")] = Path("config
             f"{file} exists already; give another name, as in `polytorch init new.yaml`"
         ) from None
     print(f"Wrote {file}. Edit it, then run: polytorch train {file}")
+
+
+def _degree(text: str) -> str | list[str]:
+    """A list, with or without its brackets, has a degree for each input."""
+    return [each.strip() for each in text.strip("[]").split(",")] if "," in text or "[" in text else text
 
 
 def _train(

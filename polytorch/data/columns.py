@@ -16,6 +16,8 @@ Kind = Literal["number", "date", "time"]  # a time is a time of day or a duratio
 UNITS: dict[str, Literal["D", "h", "s"]] = {"day": "D", "hour": "h", "second": "s"}
 MIDNIGHT = "00:00"
 LISTED_NAMES = 20
+GARBLED = "\N{REPLACEMENT CHARACTER}"  # stands for bytes that do not decode
+SET_ENCODING = "set `encoding`, perhaps to cp1252"
 
 
 def fold(name: str) -> str:
@@ -35,9 +37,14 @@ def search(name: str, names: Sequence[str]) -> int | None:
 def find(name: str, names: Sequence[str], place: str) -> int:
     if (position := search(name, names)) is not None:
         return position
-    listed = ", ".join(map(repr, names[:LISTED_NAMES])) + ", ..." * (len(names) > LISTED_NAMES)
     hint = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(name, names, 1))
-    raise InputError(f"there is no column {name!r} in {place}, only {listed}{hint}")
+    if not name.isascii() and any(GARBLED in each for each in names):
+        hint = f"; {SET_ENCODING}"
+    raise InputError(f"there is no column {name!r} in {place}, only {listed(names)}{hint}")
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:LISTED_NAMES])) + ", ..." * (len(names) > LISTED_NAMES)
 
 
 def describe(name: str, values: np.ndarray) -> Column:

@@ -27,12 +27,16 @@ class Frame:
     names: Sequence[str] | None = None
     flat: bool = False
     floats: Callable[[], np.ndarray | None] = lambda: None  # all columns at once, where that is no copy
+    numbered: bool = False  # its columns have pandas' default labels: 0, 1, 2
 
     def matching(self, schema: Schema) -> "Frame":
         """The model's inputs among these columns: by name if both sides have names."""
-        if self.names is None or not schema.named:
+        names, wanted = self.names, [column.name for column in schema.inputs]
+        if self.numbered and set(wanted) <= set(labels := _default_labels(len(self.series))):
+            names = labels  # the model was fitted to some of these columns, or to all in another order
+        if names is None or not schema.named:
             return self
-        order = [find(column.name, self.names, "x") for column in schema.inputs]
+        order = [find(name, names, "x") for name in wanted]
         if order == list(range(len(self.series))):
             return self
         return Frame([self.series[index] for index in order], self.rows, flat=self.flat)
@@ -66,7 +70,8 @@ def as_frame(data: Any) -> Frame | None:
     pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
     if pandas and isinstance(data, pandas.DataFrame):
         series = [_pandas_series(column) for _, column in data.items()]
-        return Frame(series, len(data), _names(data.columns), floats=lambda: _pandas_floats(data))
+        names = _names(data.columns)
+        return Frame(series, len(data), names, floats=lambda: _pandas_floats(data), numbered=names is None)
     if pandas and isinstance(data, pandas.Series | pandas.Index):
         frame = Frame([_pandas_series(data)], len(data), _names([data.name]), flat=True)
     elif polars and isinstance(data, polars.DataFrame):
@@ -85,10 +90,13 @@ def array_frame(array: np.ndarray, flat: bool) -> Frame:
 
 
 def _names(labels: Sequence[Any]) -> list[str] | None:
-    """Labels such as pandas' default 0, 1, 2 are positions, not names."""
-    return (
-        [str(label) for label in labels] if any(isinstance(each, str) and each for each in labels) else None
-    )
+    """pandas' default labels are positions, not names. Any others, such as years, are names."""
+    names = ["" if label is None else str(label) for label in labels]
+    return names if any(names) and names != _default_labels(len(names)) else None
+
+
+def _default_labels(count: int) -> list[str]:
+    return list(map(str, range(count)))
 
 
 def _pandas_series(column: Any) -> Series:

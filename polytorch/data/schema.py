@@ -1,6 +1,6 @@
 """What the columns of a data set are called and how they were turned into numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 
@@ -11,6 +11,9 @@ class Column:
     origin: str | None = None  # for dates and times: the ISO moment that the model sees as zero
     unit: str | None = None  # for dates and times: what the model sees as one, such as "day"
     position: int | None = None  # its place in the training file, if that file had no header
+    # How a text file wrote it, which decides where a new file can be read in two ways.
+    decimal: str | None = field(default=None, compare=False)
+    date_format: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Schema:
     named: bool = False  # the names are the user's, so new tables are matched by name, not by position
     flat: bool = False  # y was (rows,), so predictions are too
     missing_values: tuple[str, ...] = ()  # the training file's extra markers, which hold for new files too
+    unused: tuple[str, ...] = ()  # the training file's columns that the default inputs passed over
 
 
 @cache

@@ -79,12 +79,19 @@ class ReadSettings(Settings):
     """How many lines come before the table and its header."""
     footer: int | None = Field(default=None, ge=0)
     """How many rows to leave out at the end, such as a row of totals. 0 keeps them all."""
+    comments: bool | None = None
+    """Whether a line such as `# 3,1,2` is a comment, or a row whose label starts with #."""
     date_format: str | None = None
     """How dates are written, such as %d/%m/%Y or %m/%d/%Y %H:%M."""
     sheet: Text | None = None
     """The sheet of a workbook that holds the table."""
     encoding: str = "utf-8-sig"
     """The encoding of a text file, such as cp1252 or utf-16."""
+
+    @field_validator("names")
+    @classmethod
+    def _split_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name.strip() for name in names[0].split(",")) if len(names) == 1 else names
 
     @field_validator("separator")
     @classmethod

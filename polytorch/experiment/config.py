@@ -1,6 +1,5 @@
 """A YAML config: the settings of a fit in sections, with its data and the place for its runs."""
 
-import glob
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 from pydantic import Field, model_validator
 from pydantic_core import to_jsonable_python
 
+from polytorch.data.paths import files_at
 from polytorch.data.settings import DataSettings, Text
 from polytorch.errors import InputError
 from polytorch.experiment.documents import assigned, parse_override, read_document, write_document
@@ -41,8 +41,7 @@ class Config(RunSettings):
             section, dot, rest = str(key).partition(".")
             if dot and section in SECTIONS:
                 raise ValueError(f"in a config, write {key!r} as `{rest}` indented under `{section}:`")
-        # A section whose lines are all commented out is null.
-        return {key: value for key, value in values.items() if value is not None or key not in SECTIONS}
+        return _without_nulls(values, set(cls.dotted_keys()))
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -65,11 +64,26 @@ class Config(RunSettings):
         write_document(folder / CONFIG_FILE, self.resolved())
 
 
+def _without_nulls(values: Mapping[str, Any], known: set[str], prefix: str = "") -> dict[str, Any]:
+    """Null, as after a bare `key:`, means the default. An unknown key stays, to be reported."""
+    return {
+        key: _without_nulls(value, known, f"{prefix}{key}.") if isinstance(value, Mapping) else value
+        for key, value in values.items()
+        if value is not None or f"{prefix}{key}" not in known
+    }
+
+
+def _named(values: dict[str, Any], source: ConfigSource) -> dict[str, Any]:
+    if isinstance(source, Mapping) or values.get("name") is not None:
+        return values
+    return values | {"name": Path(source).stem}
+
+
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     values = read_values(source)
     for override in overrides:
         values = changed(values, *parse_override(override))
-    return Config.parse(values)
+    return Config.parse(_named(values, source))
 
 
 def read_values(source: ConfigSource) -> dict[str, Any]:
@@ -80,7 +94,7 @@ def read_values(source: ConfigSource) -> dict[str, Any]:
         except ValueError:
             raise InputError("a config holds only numbers, text, lists and mappings") from None
     file = Path(source).expanduser()
-    values = {"name": file.stem} | read_document(file)
+    values = _named(read_document(file), file)
     if isinstance(data := values.get("data"), dict) and isinstance(data.get("path"), str):
         values = assigned(values, "data.path", find_data(data["path"], file.parent))
     return values
@@ -100,11 +114,7 @@ def find_data(path: str, folder: Path) -> str:
 
 
 def data_files(path: str) -> list[Path]:
-    """The files that a path, a folder or a pattern stands for."""
-    place = Path(path).expanduser()
-    if place.exists():
-        return sorted(place.rglob("*")) if place.is_dir() else [place]
-    return sorted(map(Path, glob.iglob(str(place), recursive=True)))  # noqa: PTH207 (it may be absolute)
+    return files_at(Path(path).expanduser())
 
 
 def absolute(path: str) -> str:

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from polytorch.data.files.npy import NpyTable
-from polytorch.data.files.parquet import SUFFIXES, ParquetTable
+from polytorch.data.files.parquet import ParquetTable
 from polytorch.data.files.selection import select_for_prediction, select_for_training
 from polytorch.data.files.streams import open_text, reading_errors
 from polytorch.data.files.table import Table
 from polytorch.data.files.text import TextTable
 from polytorch.data.files.workbook import open_sheet
+from polytorch.data.paths import PARQUET
 from polytorch.data.schema import Schema
 from polytorch.data.settings import DataSettings, ReadSettings
 from polytorch.data.source import Source
@@ -49,7 +50,7 @@ def _open_table(path: Path, reading: ReadSettings, wanted: list[str], workers: W
     path = path.expanduser()
     suffix = path.suffix.lower()
     with reading_errors(str(path)):
-        if path.is_dir() or suffix in SUFFIXES or (glob.has_magic(str(path)) and not path.exists()):
+        if path.is_dir() or suffix in PARQUET or (glob.has_magic(str(path)) and not path.exists()):
             yield ParquetTable(path, reading)
         elif suffix == ".npy":
             yield NpyTable(path, reading)

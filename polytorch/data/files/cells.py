@@ -3,14 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import duckdb
 import numpy as np
 
-from polytorch.data.columns import Kind
+from polytorch.data.columns import GARBLED, SET_ENCODING, Kind
 from polytorch.data.files.database import fetch, literal, literals
+from polytorch.data.schema import Column
 from polytorch.data.settings import ReadSettings
 from polytorch.errors import InputError
 
@@ -34,7 +35,7 @@ MOMENT = re.compile(
 
 DAYS = [f"%d{mark}%m{mark}{year}" for mark in "/-." for year in ("%Y", "%y")]
 DAYS += [f"%m{mark}%d{mark}{year}" for mark in "/-" for year in ("%Y", "%y")]
-DAYS += ["%Y/%m/%d", "%Y.%m.%d", "%Y-%m", "%d-%b-%Y", "%d-%b-%y", "%Y-%m-%d", "%y-%m-%d"]
+DAYS += ["%Y/%m/%d", "%Y.%m.%d", "%Y-%m", "%d-%b-%Y", "%d-%b-%y", "%Y-%m-%d", "%y-%m-%d", "%y/%m/%d"]
 DAYS += [
     form.replace("%b", month)
     for form in ("%d %b %Y", "%b %d, %Y", "%b %d %Y", "%b %Y")
@@ -58,7 +59,8 @@ class Spelling:
             missing = f"{cell} IS NULL OR list_contains({literals(markers)}, {cell})"
             return f"CASE WHEN {missing} THEN 'NaN'::DOUBLE ELSE {self._microseconds(cell)} END"
         pointed = cell if self.decimal == "." else f"replace(replace({cell}, '.', '?'), ',', '.')"
-        return f"TRY_CAST(coalesce({pointed}, 'NaN') AS DOUBLE)"
+        number = f"TRY_CAST(coalesce({pointed}, 'NaN') AS DOUBLE)"
+        return f"CASE WHEN contains({cell}, '_') THEN NULL ELSE {number} END"  # or 1_1 would be 11
 
     def sql(self, cell: str, markers: Sequence[str]) -> str:
         """A double that is NaN where the cell is missing and NULL where it cannot be read."""
@@ -94,10 +96,14 @@ class Spelling:
         return elapsed if self.kind == "time" else np.datetime64(0, "us") + elapsed
 
     def complaint(self, place: str, name: str, cell: str) -> InputError:
-        if self.kind != "number":
+        if GARBLED in cell:
+            remedy = SET_ENCODING
+        elif self.kind != "number":
             remedy = "set `date_format`" if self.kind == "date" else "write it as 18:30:00"
         elif any(pattern.fullmatch(cell.strip()) for pattern in NUMBERS.values()):
             remedy = f"set `decimal`, which is now {self.decimal!r}"
+        elif MOMENT.fullmatch(cell) or re.fullmatch(r"\d+[-/]\d+", cell):
+            remedy = "set `date_format` if the column holds dates"
         else:
             remedy = "set `footer` if it is below the table"
         return InputError(
@@ -116,6 +122,18 @@ def markers(reading: ReadSettings) -> list[str]:
 def is_number(cell: str) -> bool:
     cell = cell.replace("−", "-")
     return any(pattern.fullmatch(cell) for pattern in NUMBERS.values())
+
+
+def as_number(cell: str, decimal: str) -> float | None:
+    """The number that `cell` spells with this decimal mark, if it does."""
+    cell = cell.strip().replace("−", "-").lower()
+    if not NUMBERS[decimal].fullmatch(cell) or cell in ("true", "false"):
+        return None
+    return float(re.sub(THOUSANDS[decimal], "", cell).replace(",", ".").replace("d", "e"))
+
+
+def is_amount(cell: str) -> bool:
+    return AMOUNT.fullmatch(cell) is not None
 
 
 def is_value(cell: str) -> bool:
@@ -144,20 +162,42 @@ class Speller:
         if (self.reading.date_format or 2 * numbers < len(cells)) and (found := self._readings(position)):
             return found[0][0].kind
         if 2 * numbers < len(cells):
-            numbers = sum(is_number(cell) or AMOUNT.fullmatch(cell) is not None for cell in cells)
+            numbers = sum(is_number(cell) or is_amount(cell) for cell in cells)
         return "number" if cells and 2 * numbers >= len(cells) else None
 
-    def spelling(self, position: int, name: str) -> Spelling:
+    def spelling(self, position: int, column: Column) -> Spelling:
+        """Where the cells can be read in two ways, the way that `column` was written in training decides."""
+        if dates := self._as_trained(position, column):
+            return dates
         if self.kind(position) in ("number", None):
-            return Spelling("number", self.reading.decimal or self._decimal(position, name))
+            return Spelling("number", self._decimal(position, column) or ".")
         (best, values), *rivals = self._readings(position)
         for rival, others in rivals:
             if len(differing := np.flatnonzero(np.abs(values - others) > 0)):
                 raise InputError(
-                    f"column {name!r}: {self.samples[position][differing[0]]!r} can be read in two ways; "
-                    f"set `date_format` to {best.formats[0]} or {rival.formats[0]}"
+                    f"column {column.name!r}: {self.samples[position][differing[0]]!r} can be read in two "
+                    f"ways; set `date_format` to {best.formats[0]} or {rival.formats[0]}"
                 )
+        _refuse_split_century(best, values, column.name)
         return best
+
+    def spelled(self, position: int, column: Column) -> Column:
+        """`column`, with the decimal mark or the form of dates that its cells show."""
+        spelling = self.spelling(position, column)
+        if spelling.kind == "number":
+            return replace(column, decimal=self._decimal(position, column))
+        return replace(
+            column, date_format=next(iter(spelling.formats), None) if spelling.kind == "date" else None
+        )
+
+    def _as_trained(self, position: int, column: Column) -> Spelling | None:
+        """The dates' earlier spelling, if it reads every cell."""
+        if column.date_format and not self.reading.date_format:
+            for spelling, values in self._best([_dated(column.date_format)], self.samples[position]):
+                if not np.isnan(values).any():
+                    _refuse_split_century(spelling, values, column.name)
+                    return spelling
+        return None
 
     def moments(self, position: int) -> np.ndarray:
         spelling, values = self._readings(position)[0]
@@ -189,26 +229,39 @@ class Speller:
         pairs = zip(spellings, found, strict=True)
         return [(each, np.ma.filled(values, np.nan)) for each, values in pairs if np.ma.count(values) >= most]
 
-    def _decimal(self, position: int, name: str) -> str:
-        """The mark that this column's cells bear out or, failing that, the other columns' cells."""
+    def _decimal(self, position: int, column: Column) -> str | None:
+        """The mark that this column's cells bear out or, failing that, the other columns' or training's."""
         own = self.samples[position]
-        if mark := _usual_mark(_spread(own)) or _usual_mark(own):
+        if mark := self.reading.decimal or _usual_mark(_spread(own)) or _usual_mark(own):
             return mark
         doubtful = next((cell for cell in own if ("," in cell or "." in cell) and is_number(cell)), None)
         if doubtful is None:
-            return "," if self._marks == {","} else "."
+            return next(iter(self._marks)) if len(self._marks) == 1 else column.decimal
         foreign = "," in doubtful or self.points_may_group
-        if self._marks == {"."} or not (self._marks or foreign):
+        if self._marks == {"."}:
             return "."
         if self._marks == {","} and foreign:
             return ","
+        if column.decimal or not (self._marks or foreign):
+            return column.decimal or "."
         raise InputError(
-            f"column {name!r}: {doubtful!r} can be read in two ways; set `decimal` to '.' or ','"
+            f"column {column.name!r}: {doubtful!r} can be read in two ways; set `decimal` to '.' or ','"
         )
 
     @cached_property
     def _marks(self) -> set[str]:
         return {mark for sample in self.samples if (mark := _usual_mark(_spread(sample)))}
+
+
+def _refuse_split_century(spelling: Spelling, values: np.ndarray, name: str) -> None:
+    """%y reads 68 as 2068 and 69 as 1969, which tears apart years that lie closest across that point."""
+    if spelling.formats and "%y" in spelling.formats[0]:
+        years = np.unique(spelling.typed(values[~np.isnan(values)]).astype("M8[Y]").astype(int)) + 1970
+        if len(years) > 1 and years[0] + 100 - years[-1] <= np.diff(years).max():
+            raise InputError(
+                f"column {name!r} has years of two digits that would be read as {years[0]} and "
+                f"{years[-1]}, but may lie in one century; write the years with four digits"
+            )
 
 
 def _usual_mark(cells: Sequence[str]) -> str | None:

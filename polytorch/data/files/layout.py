@@ -5,27 +5,20 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from polytorch.data.columns import fold
-from polytorch.data.files.cells import MARKERS, is_number, is_value, markers
+from polytorch.data.files.cells import MARKERS, is_amount, is_number, is_value, markers
+from polytorch.data.files.records import SPACE, Record, is_comment, resembles_row, split
 from polytorch.data.files.table import given_names
 from polytorch.data.settings import ReadSettings
 from polytorch.errors import InputError
 
-SPACE = " "  # stands for any run of white space
 SEPARATORS = ("\t", ";", "|", ",", SPACE)
 EXAMINED_ROWS = 300
-
-
-class Record(NamedTuple):
-    line: int  # where it starts, counted from 1
-    cells: list[str]
-
-    @property
-    def filled(self) -> int:
-        """How many cells there are, up to the last that is not empty."""
-        return next((len(self.cells) - back for back, cell in enumerate(self.cells[::-1]) if cell), 0)
+EXAMINED_CELLS = 20  # of each row
+YEARS = range(1800, 2201)
 
 
 @dataclass(frozen=True)
@@ -36,66 +29,60 @@ class Layout:
     names: Sequence[str] | None
     first_line: int  # of the rows
     valued: Sequence[int]  # the columns that hold numbers or dates
+    hash_labels: bool  # rows have labels such as `# 3`, which are not comments
 
 
-def split(lines: Iterable[str], separator: str, first_line: int) -> Iterator[Record]:
-    """The records in `lines`. A comment is one cell, so that a quote in it opens nothing."""
+class Merit(NamedTuple):
+    """How well a separator divides the lines. Earlier fields count first."""
 
-    taken: list[str] = []
-
-    def prepared() -> Iterator[str]:
-        for line in lines:
-            if line.startswith("# ") and not taken:
-                line = '"' + line.rstrip("\n").replace('"', '""') + '"\n'
-            taken.append(line.replace("\t", SPACE).strip() + "\n" if separator == SPACE else line)
-            yield taken[-1]
-
-    try:
-        for cells in csv.reader(prepared(), delimiter=separator, skipinitialspace=True):
-            if len(taken) > 1:  # a stray quote would swallow rows, so a record of several lines must be exact
-                next(csv.reader(taken, delimiter=separator, skipinitialspace=True, strict=True))
-            yield Record(first_line, [cell.strip() for cell in cells])
-            first_line += len(taken)
-            taken.clear()
-    except csv.Error:
-        raise csv.Error(f"line {first_line} has a quote that is not closed, or a huge cell") from None
+    leaves_only_numbers: bool  # in most lines
+    explicit_with_numbers: bool  # in half of the lines or more
+    numbers: int
+    explicit: bool  # spaces also occur within cells, so they rank last
 
 
-def is_comment(record: Record, fields: int) -> bool:
-    """A line that starts with #, unless it is a whole row whose first cell does, such as #N/A or #12."""
-    first = record.cells[0] if record.cells else ""
-    return first.startswith("#") and (
-        len(record.cells) != fields or first.startswith("# ") or first == "#" * fields
-    )
+class Tally(NamedTuple):
+    """What a row holds in the columns where the data have values."""
+
+    values: int
+    markers: int  # of missing values, other than empty cells
+    words: int
+    amounts: int  # those of the words that are like <1 or $5
 
 
 def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted: Sequence[str]) -> Layout:
     """The layout of a file that starts with `lines`."""
     skip = reading.skip or 0
-    separator = reading.separator
-    if separator is None:
-        usable = [each for each in SEPARATORS if each != reading.decimal] + [","] * (reading.decimal == ",")
-        separator = max(usable, key=lambda each: _merit(lines[skip:], each))
-    records = list(_top(lines[skip:], separator, skip + 1))
+    separator = reading.separator or _separator(lines[skip:], reading)
+    top = list(_top(lines[skip:], separator, skip + 1))
+    records = [record for record in top if any(record.cells)]
     fields = _usual_length(records)
-    rows = [record for record in records if not is_comment(record, fields)]
+    sought = {fold(name) for name in wanted if name not in map(str, range(-fields, fields))}
+    hash_labels = _has_hash_labels(records, fields) if reading.comments is None else not reading.comments
+    rows = [
+        record
+        for record in records
+        if not is_comment(record, fields, hash_labels) or _names_a_count(record, fields, sought)
+    ]
     if not rows:
         raise InputError(f"{label} is empty" + " after the lines that `skip` leaves out" * bool(skip))
 
     absent = markers(reading)
     valued = _valued_columns([row for row in rows if len(row.cells) == fields], absent)
-    sought = {fold(name) for name in wanted if name not in map(str, range(-fields, fields))}
     header, body = _divide(rows, valued, absent, sought, reading.header)
-    first_line = body[0].line if body else rows[-1].line + 1
+    first_line = body[0].line if body else top[-1].line + 1
     if header is None and reading.header is None:
-        _refuse_numbered_header(body, label)
         header = _commented_header(lines, first_line, separator, fields)
-    elif (
-        header is not None
-        and fields == 1
-        and not any(line.strip() for line in lines[header.line : first_line - 1])
-    ):
-        first_line = header.line + 1  # blank lines in a single column are missing values
+        if header is None and _starts_with_numbered_header(body):
+            raise InputError(
+                f"line {first_line} of {label} may be a header or a row; set `header` to true or false"
+            )
+    # Empty rows above the first values are rows too, unless they only set off a title.
+    above = [row.line for row in rows if row.line < first_line]
+    if header is not None:
+        first_line = next((each.line for each in top if each.line > max([header.line, *above])), first_line)
+    elif not above:
+        first_line = next(each.line for each in top if each.cells)
 
     width = max((row.filled for row in body if len(row.cells) == fields), default=0)
     named = 0 if header is None or reading.names else len(header.cells)
@@ -106,42 +93,83 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
         )
     width = max(width, header.filled if header and named else 0, min(len(reading.names), fields))
     names = given_names(reading.names, width, label) or (header and [*header.cells, *[""] * width][:width])
-    return Layout(separator, fields, width, names or None, first_line, valued)
+    return Layout(separator, fields, width, names or None, first_line, valued, hash_labels)
 
 
 def _top(lines: Iterable[str], separator: str, first_line: int) -> Iterator[Record]:
-    """The first records that are not blank."""
+    """The first records. Blank ones and comments do not count towards their number."""
     remaining = EXAMINED_ROWS
     for record in split(lines, separator, first_line):
-        if any(record.cells):
-            yield record
-            remaining -= not record.cells[0].startswith("#")
+        yield record
+        remaining -= any(record.cells) and not record.starts_with("#")
         if remaining == 0:
             return
 
 
 def _usual_length(records: Sequence[Record]) -> int:
     """The length of the records that hold the most values, so that titles and notes have no say."""
-    lengths: Counter[int] = Counter()
+    values: Counter[int] = Counter()
+    rows: Counter[int] = Counter()
     for record in records:
-        comment = record.cells[0].startswith("#")
-        lengths[len(record.cells)] += 1 if comment else 10 + 1000 * sum(map(is_value, record.cells[:20]))
-    return max(lengths, key=lambda length: (lengths[length], length), default=0)
+        if not record.starts_with("#"):
+            values[len(record.cells)] += sum(map(is_value, record.cells[:EXAMINED_CELLS]))
+            rows[len(record.cells)] += 1
+    lengths = Counter(len(record.cells) for record in records)
+    return max(lengths, key=lambda each: (values[each], rows[each], lengths[each], each), default=0)
 
 
-def _merit(lines: Sequence[str], separator: str) -> tuple[bool, bool, int, bool]:
-    """Higher for a separator that leaves only numbers. Spaces also occur within cells, so they rank last."""
+def _separator(lines: Sequence[str], reading: ReadSettings) -> str:
+    if _is_one_column(lines, reading):
+        return "\t"
+    usable = sorted(SEPARATORS, key=lambda each: each == reading.decimal)  # the first wins a tie
+    return max(usable, key=lambda each: _merit(lines, each))
+
+
+def _is_one_column(lines: Sequence[str], reading: ReadSettings) -> bool:
+    """Whether the commas lie within numbers, as a single name above them or `decimal` shows."""
+    cells = [line.strip() for line in lines[:EXAMINED_ROWS] if line.strip() and not line.startswith("#")]
+    if not cells or len(reading.names) > 1:
+        return False
+    named = reading.header is not False and "," not in cells[0] and not is_value(cells[0])
+    absent = markers(reading)
+    numbers = [cell for cell in cells[named:] if cell.lower() not in absent]
+    return (
+        (named or reading.decimal == ",")
+        and any("," in cell for cell in numbers)
+        and all(is_number(cell) and SPACE not in cell for cell in numbers)
+    )
+
+
+def _merit(lines: Sequence[str], separator: str) -> Merit:
     records: list[Record] = []
     with suppress(csv.Error):  # with the wrong separator, a quote may never close
-        records.extend(_top(lines, separator, 1))
+        records.extend(record for record in _top(lines, separator, 1) if any(record.cells))
     length = _usual_length(records)
-    rows = [record.cells[:20] for record in records if len(record.cells) == length > 1]
-    counts = [sum(map(is_number, cells)) for cells in rows]
-    whole = sum(all(is_number(cell) or cell.lower() in MARKERS for cell in cells) for cells in rows)
+    records = [record for record in records if not record.starts_with("# ")]
+    rows = [record.cells[:EXAMINED_CELLS] for record in records if len(record.cells) == length > 1]
+    numbers = [sum(map(is_number, cells)) for cells in rows]
+    only_numbers = sum(all(is_number(cell) or cell.lower() in MARKERS for cell in cells) for cells in rows)
     with_digits = sum(any(map(str.isdigit, "".join(record.cells))) for record in records)
     explicit = separator != SPACE and bool(rows)
-    likely = explicit and any(counts) and 2 * sum(map(bool, counts)) >= with_digits
-    return 2 * whole > with_digits, likely, sum(counts), explicit
+    return Merit(
+        leaves_only_numbers=2 * only_numbers > with_digits,
+        explicit_with_numbers=explicit and any(numbers) and 2 * sum(map(bool, numbers)) >= with_digits,
+        numbers=sum(numbers),
+        explicit=explicit,
+    )
+
+
+def _has_hash_labels(records: Sequence[Record], fields: int) -> bool:
+    """If every line with values starts with #, they are not comments."""
+    valued = [record for record in records if any(map(is_value, record.cells))]
+    return all(each.starts_with("#") for each in valued) and any(
+        resembles_row(each, fields) for each in valued
+    )
+
+
+def _names_a_count(record: Record, fields: int, sought: set[str]) -> bool:
+    """A header may start with a name such as `# of rooms`."""
+    return len(record.cells) == fields and (record.starts_with("# of ") or fold(record.cells[0]) in sought)
 
 
 def _valued_columns(rows: Sequence[Record], absent: Sequence[str]) -> list[int]:
@@ -162,44 +190,69 @@ def _divide(
 ) -> tuple[Record | None, Sequence[Record]]:
     """The header, if there is one, and the rows of data. What lies above both is a title."""
 
-    def count(row: Record) -> tuple[int, int]:
-        """Values and words in the columns where the data have values."""
-        cells = [row.cells[each] for each in valued if each < len(row.cells)]
+    def tally(row: Record) -> Tally:
+        cells = [row.cells[each] for each in valued if each < len(row.cells) and row.cells[each]]
         values = sum(map(is_value, cells))
-        return values, sum(cell.lower() not in absent for cell in cells) - values
+        words = [cell for cell in cells if not is_value(cell) and cell.lower() not in absent]
+        amounts = sum(is_amount(word) and not word.startswith("1/") for word in words)  # 1/s is a unit
+        return Tally(values, len(cells) - values - len(words), len(words), amounts)
 
-    def is_data(row: Record) -> bool:
-        values, words = count(row)
-        return not valued or (values > words and len(row.cells) > valued[-1])
+    def is_data(at: int) -> bool:
+        return not valued or (tallies[at].values > tallies[at].words and len(rows[at].cells) > valued[-1])
 
+    def likeness_to_header(at: int) -> tuple[int, ...]:
+        """The most words, then the fewest amounts and units in brackets, then the nearest to the data."""
+        return tallies[at].words, -tallies[at].amounts, -"".join(rows[at].cells).count("("), at
+
+    tallies = list(map(tally, rows))
     naming = [at for at, row in enumerate(rows) if sought and sought <= set(map(fold, row.cells))]
     start = naming[0] + 1 if naming and header is not False else 0
-    first = next((at for at in range(start, len(rows)) if is_data(rows[at])), len(rows))
-    wordy = [at for at in range(first) if count(rows[at])[0] == 0 and rows[at].filled >= min(len(valued), 2)]
+    first = next(filter(is_data, range(start, len(rows))), len(rows))
+    wordy = [
+        at
+        for at, each in enumerate(tallies[:first])
+        if each.words and not each.values and rows[at].filled >= min(len(valued), 2)
+    ]
+    headless = [
+        rows[at] for at, each in enumerate(tallies) if at >= first or each.values or each.markers > each.words
+    ]
     if header is False:
-        return None, [row for at, row in enumerate(rows) if at >= first or count(row)[0]]
+        return None, headless
     if naming:
         chosen = max(at for at in naming if at < first)
-    elif wordy and any(count(rows[at])[1] for at in wordy):
-        chosen = max(wordy, key=lambda at: (count(rows[at])[1], -"".join(rows[at].cells).count("("), at))
-    elif header or not valued:
+    elif header and _starts_with_numbered_header(rows[first:]):
+        chosen = first
+    elif wordy:
+        chosen = max(wordy, key=likeness_to_header)
+    elif header or not (valued or all(cell.lower() in absent for cell in rows[0].cells)):
         chosen = max(first - 1, 0)
     else:
-        return None, [row for at, row in enumerate(rows) if at >= first or count(row)[0]]
-    body = rows[chosen + 1 :]
-    if body and count(body[0])[0] == 0 and count(body[0])[1] >= 2:  # units, or a ruler
-        body = body[1:]
-    return rows[chosen], body
+        return None, headless
+    below = tallies[chosen + 1] if chosen + 1 < len(rows) else Tally(0, 0, 0, 0)
+    has_units = below.words >= 2 and not below.values and not below.amounts  # or a ruler
+    return rows[chosen], rows[chosen + 1 + has_units :]
 
 
-def _refuse_numbered_header(body: Sequence[Record], label: str) -> None:
-    """pandas writes 0,1,2 above columns that have no names, which looks like a row."""
-    if len(body) < 2 or body[0].cells != [str(position) for position in range(len(body[0].cells))]:
-        return
-    if not any(cell.lstrip("-").isdigit() for row in body[1:] for cell in row.cells):
-        raise InputError(
-            f"line {body[0].line} of {label} may be a header or a row; set `header` to true or false"
-        )
+def _starts_with_numbered_header(rows: Sequence[Record]) -> bool:
+    """Names may be numbers: the 0,1,2 that pandas writes, or a series such as years that no row continues."""
+    if len(rows) < 2:
+        return False
+    cells = rows[0].cells
+    if cells == ["0"]:
+        return not any(cell.lstrip("-").isdigit() for row in rows[1:] for cell in row.cells)
+    names = cells if cells[0] else cells[1:]  # a saved index has no name
+    return names == list(map(str, range(len(names)))) or (_is_series(rows[0]) and not _is_series(rows[1]))
+
+
+def _is_series(row: Record) -> bool:
+    """Whether the row's numbers are rising years, or follow a label in even steps."""
+    numbers = list(filter(is_number, row.cells))
+    if len(numbers) < 2 or not all(cell.isdecimal() and len(cell) < 10 for cell in numbers):
+        return False
+    steps = [int(later) - int(earlier) for earlier, later in pairwise(numbers)]
+    years = all(int(cell) in YEARS for cell in numbers) and max(steps) <= 10
+    even = len(steps) > 1 and len(set(steps)) == 1 and not is_value(row.cells[0])
+    return min(steps) > 0 and (years or even)
 
 
 def _commented_header(lines: Sequence[str], first_line: int, separator: str, fields: int) -> Record | None:

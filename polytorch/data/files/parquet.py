@@ -4,7 +4,7 @@ import bisect
 import glob
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,12 @@ from polytorch.data.columns import Kind
 from polytorch.data.files.cells import Speller, Spelling
 from polytorch.data.files.database import connect, fetch, identifier, literals
 from polytorch.data.files.table import FileSource, Selection, Table, given_names, in_pieces
+from polytorch.data.paths import files_at
+from polytorch.data.schema import Column
 from polytorch.data.settings import ReadSettings
 from polytorch.data.source import BATCH_BYTES
 from polytorch.errors import InputError
 
-SUFFIXES = (".parquet", ".pq")
 SAMPLE_ROWS = 10_000
 KINDS: dict[str, Kind] = {
     r"DOUBLE|FLOAT|BOOLEAN|DECIMAL\(.*\)|INTEGER|UINTEGER|\w+INT": "number",
@@ -33,7 +34,9 @@ class ParquetTable(Table):
     """One file, or those in a folder or that match a pattern, in the order of their names."""
 
     def __init__(self, path: Path, reading: ReadSettings) -> None:
-        self.label, self.files, self.partitioned = str(path), _files(path), not path.is_file()
+        self.label, self.files, self.partitioned = str(path), files_at(path), not path.is_file()
+        if not self.files:
+            raise InputError(f"there is no Parquet file at {path}")
         self.database = connect()
         self.database.execute("SET enable_external_file_cache = false")
         counts = (self._fetch(["count(*)"], f"FROM {self._scan([file])}")[0][0] for file in self.files)
@@ -63,12 +66,17 @@ class ParquetTable(Table):
     def sample(self, position: int) -> np.ndarray:
         if self.types[position] == "VARCHAR":
             return self.speller.moments(position)
-        spelling, expression = self._reader(position, "")
+        spelling, expression = self._reader(position, Column(""))
         return spelling.typed(self._head(position, expression))
+
+    def spelled(self, position: int, column: Column) -> Column:
+        if self.types[position] == "VARCHAR":
+            return self.speller.spelled(position, column)
+        return super().spelled(position, column)
 
     def source(self, selection: Selection) -> FileSource:
         pairs = zip(selection.positions, selection.columns, strict=True)
-        readers = [self._reader(position, column.name) for position, column in pairs]
+        readers = [self._reader(position, column) for position, column in pairs]
 
         def piece(start: int, stop: int) -> Tensor:
             columns = self._fetch([expression for _, expression in readers], self._range(start, stop))
@@ -88,14 +96,16 @@ class ParquetTable(Table):
         matrix = in_pieces(piece, sorted({*self.starts, *range(0, self.starts[-1], step)}), len(readers))
         return FileSource(selection, self.starts[-1], matrix, self._locate)
 
-    def _reader(self, position: int, name: str) -> tuple[Spelling, str]:
+    def _reader(self, position: int, column: Column) -> tuple[Spelling, str]:
         """How to read a column, and the SQL that does: see `Spelling.sql`."""
         cell, kind = self.cells[position], self.kind(position)
         if self.types[position] == "VARCHAR":
-            spelling = self.speller.spelling(position, name)
+            spelling = self.speller.spelling(position, column)
             return spelling, spelling.sql(cell, self.speller.markers)
         if kind is None:
-            raise InputError(f"column {name!r} of {self.label} holds {self.types[position]}, not numbers")
+            raise InputError(
+                f"column {column.name!r} of {self.label} holds {self.types[position]}, not numbers"
+            )
         value = {"number": cell, "date": f"epoch_us({cell}::TIMESTAMP)", "time": f"epoch_us({cell})"}[kind]
         return Spelling(kind), f"coalesce({value}::DOUBLE, 'NaN')"
 
@@ -126,20 +136,3 @@ class ParquetTable(Table):
         except duckdb.Error as error:
             cause = str(error).splitlines()[0]
         raise InputError(f"cannot read {self.label} as Parquet: {cause}")
-
-
-def _files(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        found: Iterator[Path] = (each for each in path.rglob("*") if _is_part(each.relative_to(path)))
-    else:
-        found = map(Path, glob.iglob(str(path), recursive=True))  # noqa: PTH207 (the pattern may be absolute)
-    if files := sorted(each for each in found if each.is_file() and not each.name.startswith("_")):
-        return files
-    raise InputError(f"there is no Parquet file at {path}")
-
-
-def _is_part(path: Path) -> bool:
-    """Writers keep their logs and unfinished work under names that start with _ or a dot."""
-    return path.suffix.lower() in SUFFIXES and not any(part.startswith(("_", ".")) for part in path.parts)

@@ -19,13 +19,15 @@ from torch import Tensor
 
 from polytorch.data.files.cells import Speller, Spelling, is_number
 from polytorch.data.files.database import fetch, literal
-from polytorch.data.files.layout import SPACE, Layout, Record, is_comment, split
+from polytorch.data.files.layout import Layout
+from polytorch.data.files.records import SPACE, Record, is_comment, resembles_row, split
 from polytorch.data.files.streams import Block
 from polytorch.data.files.table import Selection
-from polytorch.data.files.totals import refuse_labelled_totals
+from polytorch.data.files.totals import refuse_labelled_last
 from polytorch.errors import InputError
 
 EMPTY_ROW = re.compile(rb'(?m)^[ \t,;|"]*\n')
+UNDERSCORED = re.compile(rb"_(?<=\d_)\d")  # DuckDB would read 1_1 as 11
 
 
 class Parsed(NamedTuple):
@@ -39,7 +41,7 @@ class Parser:
     def __init__(self, label: str, layout: Layout, speller: Speller, selection: Selection) -> None:
         self.label, self.layout, self.speller, self.selection = label, layout, speller, selection
         pairs = zip(selection.positions, selection.columns, strict=True)
-        self.spellings = [speller.spelling(position, column.name) for position, column in pairs]
+        self.spellings = [speller.spelling(position, column) for position, column in pairs]
         cells = list(zip(self.spellings, (f"c{each}" for each in selection.positions), strict=True))
         self.quick = [spelling.quick_sql(cell, speller.markers) for spelling, cell in cells]
         self.thorough = [spelling.sql(cell, speller.markers) for spelling, cell in cells]
@@ -96,16 +98,28 @@ class Parser:
         for record in split(io.StringIO(block.data.decode()), self.layout.separator, block.first_line):
             # A prediction is owed to a row whose every value is missing, but not to a gap between rows.
             owed = not self.selection.training and (len(record.cells) >= width or width == 1)
-            if (owed or any(record.cells)) and not is_comment(record, self.layout.fields):
+            if is_comment(record, self.layout.fields, self.layout.hash_labels):
+                self._refuse_doubtful_comment(record)
+            elif owed or any(record.cells):
                 yield record
 
+    def _refuse_doubtful_comment(self, record: Record) -> None:
+        """Where rows start with a label, `# 3,1,2` may be one of them."""
+        labelled = 0 not in self.layout.valued
+        if labelled and self.speller.reading.comments is None and resembles_row(record, self.layout.fields):
+            raise InputError(
+                f"{self._place(record.line)} starts with # but may be a row; "
+                "set `comments` to true to leave out such lines, or to false to read them"
+            )
+
     def _drop_footer(self, records: list[Record]) -> None:
-        while records and not any(records[-1].cells):
+        footer = self.speller.reading.footer
+        while records and not (any(records[-1].cells) if footer else records[-1].cells):
             records.pop()
-        if (footer := self.speller.reading.footer) is not None:
+        if footer is not None:
             del records[max(len(records) - footer, 0) :]
         elif self.selection.training:
-            refuse_labelled_totals(records, self.speller.samples, self.label)
+            refuse_labelled_last(records, self.speller.samples, self.label)
 
     def _cells(self, record: Record) -> list[str]:
         """One cell for each column, unless they may have slid into the wrong ones."""
@@ -140,7 +154,7 @@ class Parser:
 
         self.memory.pipe_file(name, data)
         try:
-            if numbers := self.numbers:
+            if (numbers := self.numbers) and not (b"_" in data and UNDERSCORED.search(data)):
                 with suppress(duckdb.ConversionException):
                     return fetch(
                         self.database, [f"coalesce({each}, 'NaN')" for each in numbers], table(numbers)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from polytorch.data.columns import describe, find, search, with_logs
-from polytorch.data.files.table import Selection, Table, numbers_among
+from polytorch.data.columns import GARBLED, SET_ENCODING, describe, find, search, with_logs
+from polytorch.data.files.cells import as_number, is_number, is_value
+from polytorch.data.files.table import Selection, Table
 from polytorch.data.schema import Column, Schema, numbered
 from polytorch.data.settings import DataSettings, ReadSettings
 from polytorch.errors import InputError
@@ -31,6 +32,7 @@ def select_for_training(table: Table, settings: DataSettings) -> Selection:
         if dated and position not in inputs:
             raise InputError(f"column {name!r} holds dates or times, which can only be among the `inputs`")
         column = describe(name, table.sample(position)) if dated else Column(name)
+        column = table.spelled(position, column)
         columns.append(column if table.names else replace(column, position=position))
 
     fitted = len(inputs) + len(targets)
@@ -41,16 +43,18 @@ def select_for_training(table: Table, settings: DataSettings) -> Selection:
     }
     logs = [name if name in names else by_position.get(name, name) for name in settings.log]
     columns[:fitted] = with_logs(columns[:fitted], logs)
+    unused = [] if settings.inputs else [each for each in range(table.width) if each not in positions]
     schema = Schema(
         tuple(columns[: len(inputs)]),
         tuple(columns[len(inputs) : fitted]),
         named=table.names is not None,
         flat=len(targets) == 1,
         missing_values=settings.missing_values,
+        unused=_worth_naming(table, unused),
     )
-    unused = [] if settings.inputs else [each for each in range(table.width) if each not in positions]
-    passed_over = list(filter(table.starts_empty, unused))
-    return Selection(schema, positions, columns, numbers_among(settings.missing_values), True, passed_over)
+    _refuse_joined_markers(settings.missing_values, columns)
+    missing = [_missing_numbers(settings.missing_values, column) for column in columns]
+    return Selection(schema, positions, columns, missing, True, list(filter(table.starts_empty, unused)))
 
 
 def select_for_prediction(table: Table, schema: Schema, reading: ReadSettings) -> Selection:
@@ -67,7 +71,41 @@ def select_for_prediction(table: Table, schema: Schema, reading: ReadSettings) -
             f"{table.label} has {table.width} columns but the model takes {len(wanted)}; give just "
             f"{', '.join(wanted)} in that order, or say which they are with a header or `names`"
         )
-    return Selection(schema, positions, schema.inputs, numbers_among(reading.missing_values), training=False)
+    columns = list(map(table.spelled, positions, schema.inputs))
+    _refuse_joined_markers(
+        [each for each in reading.missing_values if each not in schema.missing_values], columns
+    )
+    missing = [_missing_numbers(reading.missing_values, column) for column in columns]
+    return Selection(schema, positions, columns, missing, training=False)
+
+
+def _missing_numbers(markers: Sequence[str], column: Column) -> list[float]:
+    """The markers that are numbers, so that -200 also matches -200.0. The column's own mark comes first."""
+    marks = ",." if column.decimal == "," else ".,"
+    readings = (
+        [each for mark in marks if (each := as_number(marker, mark)) is not None] for marker in markers
+    )
+    return [numbers[0] for numbers in readings if numbers]
+
+
+def _refuse_joined_markers(markers: Sequence[str], columns: Sequence[Column]) -> None:
+    """A list such as -200,-999 would match no cell, and so do nothing."""
+    for marker in markers:
+        if "," not in marker or any(as_number(marker, each.decimal or ".") is not None for each in columns):
+            continue
+        is_date = is_value(marker) and not is_number(marker)
+        if not is_date and any(is_number(part.strip()) for part in marker.split(",")):
+            raise InputError(
+                f"`missing_values` has {marker!r}, which is not one number as this file writes them; "
+                "for several, repeat --missing-values, or in a config write a list such as [-200, -999]"
+            )
+
+
+def _worth_naming(table: Table, unused: Sequence[int]) -> tuple[str, ...]:
+    """The names of these columns, or else their positions, without padding and a saved index."""
+    if table.names is None:
+        return tuple(str(each) for each in unused if not table.starts_empty(each))
+    return tuple(table.names[each] for each in unused if table.names[each] not in ROW_LABELS)
 
 
 def _position(table: Table, name: str) -> int:
@@ -99,4 +137,8 @@ def _names(table: Table, positions: Sequence[int], stand_ins: Sequence[Column]) 
     given = [table.names[each] if table.names else "" for each in positions]
     for name in filter(None, given):
         search(name, table.names or ())  # refuses a name that two columns share
+        if GARBLED in name:
+            raise InputError(
+                f"the name {name!r} in {table.label} has bytes that are not text; {SET_ENCODING}"
+            )
     return [name or stand_in.name for name, stand_in in zip(given, stand_ins, strict=False)]

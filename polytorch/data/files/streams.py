@@ -21,7 +21,7 @@ from polytorch.errors import InputError
 HEAD_CHARACTERS = 2**20
 BLOCK_CHARACTERS = 2**22
 PIECE_CHARACTERS = 2**18
-TAIL_LINES = 10
+TAIL_LINES = 40  # room for totals and the notes below them
 MAX_LINE = 2**21
 MAX_QUOTED_LINES = 1000
 READING_ERRORS = (OSError, EOFError, UnicodeError, csv.Error, zlib.error, lzma.LZMAError, zipfile.BadZipFile)

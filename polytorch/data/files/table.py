@@ -4,8 +4,7 @@ import zlib
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -31,7 +30,7 @@ class Selection:
     schema: Schema
     positions: Sequence[int]
     columns: Sequence[Column]
-    missing_numbers: Sequence[float]
+    missing_numbers: Sequence[Sequence[float]]  # for each column
     training: bool
     passed_over: Sequence[int] = ()  # left out of the default inputs only because they start empty
 
@@ -40,7 +39,7 @@ class Selection:
         matrix = np.empty((rows, len(self.columns)))
         for index, (values, column) in enumerate(zip(raw, self.columns, strict=True)):
             matrix[:, index] = to_numbers(values, column)
-            for marker in self.missing_numbers if column.unit is None else ():
+            for marker in self.missing_numbers[index] if column.unit is None else ():
                 matrix[values == marker, index] = np.nan
         return take_logs(torch.from_numpy(matrix), self.columns, locate)
 
@@ -102,6 +101,10 @@ class Table(ABC):
     def sample(self, position: int) -> np.ndarray:
         """Some of the values in a column of dates or times, to choose an origin and a unit."""
 
+    def spelled(self, position: int, column: Column) -> Column:
+        """`column`, with the way that this file writes its values, if they are text."""
+        return replace(column, decimal=None, date_format=None)
+
     @abstractmethod
     def source(self, selection: Selection) -> FileSource: ...
 
@@ -126,12 +129,3 @@ def given_names(names: Sequence[str], width: int, label: str) -> Sequence[str]:
     if names and len(names) != width:
         raise InputError(f"`names` lists {len(names)} names but {label} has {width} columns")
     return names
-
-
-def numbers_among(markers: Iterable[str]) -> list[float]:
-    """The markers that are numbers, so that -200 also matches -200.0."""
-    numbers = []
-    for marker in markers:
-        with suppress(ValueError):
-            numbers.append(float(marker.replace(",", ".")))
-    return numbers

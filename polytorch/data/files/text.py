@@ -14,11 +14,13 @@ from polytorch.data.columns import Kind
 from polytorch.data.files import streams
 from polytorch.data.files.cells import Speller
 from polytorch.data.files.database import connect
-from polytorch.data.files.layout import find_layout, is_comment, split
+from polytorch.data.files.layout import find_layout
 from polytorch.data.files.parser import Parsed, Parser
+from polytorch.data.files.records import is_comment, split
 from polytorch.data.files.spill import Spill
 from polytorch.data.files.table import RESIDENT_BYTES, FileSource, Selection, Table
-from polytorch.data.files.totals import RunningTotals, refuse_summed_totals
+from polytorch.data.files.totals import RunningTotals, refuse_labelled_first, refuse_summed_totals
+from polytorch.data.schema import Column
 from polytorch.data.settings import ReadSettings
 from polytorch.data.workers import Workers
 from polytorch.errors import InputError
@@ -44,10 +46,14 @@ class TextTable(Table):
         self.width, self.names = layout.width, layout.names
         body = lines[layout.first_line - 1 :]
         records = split(body, layout.separator, layout.first_line)
-        rows = [row.cells for row in records if any(row.cells) and not is_comment(row, layout.fields)]
-        self.head = "".join(body)
+        rows = [
+            row
+            for row in records
+            if any(row.cells) and not is_comment(row, layout.fields, layout.hash_labels)
+        ]
+        self.head, self.first_row = "".join(body), rows[0] if rows else None
         rows = rows[: len(rows) - (reading.footer or 0)]
-        samples = [[cells[each] for cells in rows if each < len(cells)] for each in range(self.width)]
+        samples = [[cells[each] for _, cells in rows if each < len(cells)] for each in range(self.width)]
         self.speller = Speller(connect(), samples, reading, points_may_group=layout.separator == ";")
 
     def kind(self, position: int) -> Kind | None:
@@ -59,17 +65,21 @@ class TextTable(Table):
     def sample(self, position: int) -> np.ndarray:
         return self.speller.moments(position)
 
+    def spelled(self, position: int, column: Column) -> Column:
+        return self.speller.spelled(position, column)
+
     def source(self, selection: Selection) -> FileSource:
         spill, lines = Spill(len(selection.columns), RESIDENT_BYTES), LineNumbers(self.label)
         totals = RunningTotals(len(selection.columns))
         for parsed in self._parse(Parser(self.label, self.layout, self.speller, selection)):
             lines.add(spill.rows, parsed.lines)
             spill.append(parsed.matrix)
-            totals.add(parsed.matrix.numpy())
-        parts = self.workers.gather((totals, lines.locate(spill.rows - 1) if spill.rows else ""))
-        if selection.training and self.reading.footer is None:
-            refuse_summed_totals(parts)
-        counts = [each.rows for each, _ in parts]
+            totals.add(parsed.matrix.numpy(), parsed.lines)
+        parts = self.workers.gather(totals)
+        if selection.training and self.reading.footer != 0 and self.first_row:
+            refuse_labelled_first(self.first_row, self.speller.samples, self.label)
+            refuse_summed_totals(parts, self.reading.footer, self.label)
+        counts = [part.rows for part in parts]
         first = sum(counts[: self.workers.rank])
         return FileSource(
             selection,

@@ -1,0 +1,188 @@
+"""Files that could lose a row or be misread without a word."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import polytorch
+from polytorch.data.files import open_inputs
+from polytorch.data.schema import Column, Schema
+from polytorch.data.settings import ReadSettings
+from polytorch.errors import InputError
+from tests.test_files import NAN, open_path, values
+
+SQUARES = "".join(f"r{x},{x},{x * x}\n" for x in range(1, 13))
+ROWS = [[x, x * x] for x in range(1, 13)]
+
+
+def inputs(path, names, **reading):
+    schema = Schema(tuple(map(Column, names)), (), named=True)
+    return values(open_inputs(path, schema, ReadSettings.parse(reading)))
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "expected"),
+    [
+        ("a,b\n,\n1,1\n2,2\n,\n", "ab", [[NAN, NAN], [1, 1], [2, 2], [NAN, NAN]]),
+        ("a,b\nm,kg\n,\n\n1,1\n\n", "ab", [[NAN, NAN], [1, 1]]),
+        ("a,b\n,\n", "ab", [[NAN, NAN]]),
+        (",\nNA,NA\n1,1\n", "ab", [[NAN, NAN], [NAN, NAN], [1, 1]]),
+        ("Title,\n,\n1,1\n", "ab", [[1, 1]]),
+        ("NA\n3\n4\n", "a", [[NAN], [3], [4]]),
+        ('a\n3\n""\n', "a", [[3], [NAN]]),
+        ("id,a\n# 1,5\n# 2,6\n", "a", [[5], [6]]),
+        ("id,a\n#1,5\n#2\n#3,6\n", "a", [[5], [NAN], [6]]),
+        ("a\n1,5\nNA\n2\n", "a", [[1.5], [NAN], [2]]),
+    ],
+)
+def test_each_row_gets_a_prediction(text, names, expected, save):
+    np.testing.assert_equal(inputs(save(text), names), expected)
+
+
+def test_one_column_of_decimal_commas_without_a_name(save):
+    assert inputs(save("1,5\n2,5\n"), "a", decimal=",").tolist() == [[1.5], [2.5]]
+
+
+@pytest.mark.parametrize(
+    ("below", "footer"),
+    [
+        ("Total,6,50\n" + "Note: rounded\n" * 14, 15),
+        (",78,650\nSource: ONS\n", 2),
+        ("Total sales,6.5,650\n", 1),
+    ],
+)
+def test_totals_below_the_table(below, footer, save):
+    path = save("n,x,y\n" + SQUARES + below)
+    with pytest.raises(InputError, match=f"line 14 .*`footer` to {footer} "):
+        open_path(path)
+    assert values(open_path(path, footer=footer)).tolist() == ROWS
+
+
+@pytest.mark.parametrize("total", ["Total,6.5,650", "All,78,650"])
+def test_totals_below_the_header(total, save):
+    path = save(f"n,x,y\n{total}\n{SQUARES}")
+    with pytest.raises(InputError, match=r"line 2 .*totals.*`skip` to 2"):
+        open_path(path)
+    assert values(open_path(path, skip=2, names="n,x,y")).tolist() == ROWS
+    assert open_path(path, footer=0).span == 13
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "n,x,y\n" + SQUARES.replace("r12", "Sumatra"),
+        "n,x,y\n" + SQUARES.replace("r", "Mean "),
+        "n,x,y,note\n" + SQUARES.replace("\n", ",\n").replace("144,", "144,mean of two"),
+        "n,x,y\n,1/s,m\n" + SQUARES,
+        "n,x,y\n" + SQUARES.replace("r", "# "),
+        "n,x,y\n" + SQUARES.replace("r", "1_"),
+    ],
+)
+def test_rows_that_only_seem_doubtful(text, save):
+    assert values(open_path(save(text), inputs="x")).tolist() == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "message"),
+    [
+        ("x,y\n<1,<2\n2,2\n3,3\n4,4\n", {}, "line 2 .*'<1'"),
+        ("x,y\n<1,<2\n2,2\n3,3\n4,4\n", {"target": 1}, "line 2 .*'<1'"),
+        ("x,y\n1,2\n", {"missing_values": "-200,-999"}, "repeat --missing-values"),
+        ("x,y\n1,2\n", {"missing_values": "999,9999"}, "repeat --missing-values"),
+        ('n,x,y\na,1,2\n",2,3\nb,3,4\n",4,5\nc,5,6\n', {}, "line 3 .* up to line 5"),
+        ("x,y\n" + "".join(f"15/06/{year},1\n" for year in range(61, 73)), {}, "four digits"),
+        ("x,y\n" + "".join(f"24/03/{day},1\n" for day in range(13, 25)), {}, "`date_format`.*%y/%m/%d"),
+        ("x,y\n1,2\n1_1,3\n4,5\n", {}, "line 3 .*'1_1' is not a number"),
+        ("température,y\n1,2\n".encode("cp1252"), {}, "`encoding`"),
+        ("température,y\n1,2\n".encode("cp1252"), {"inputs": "température"}, "`encoding`"),
+        ("x,y\n01/2020,1\n02/2020,2\n", {"inputs": "x"}, "`date_format`"),
+    ],
+)
+def test_doubtful_files_are_refused(text, settings, message, save):
+    with pytest.raises(InputError, match=message):
+        open_path(save(text), **settings)
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [("a,1_1,2", "'1_1'"), ('",1,2\n",3,4', "ditto"), ("# 3,1,2", "`comments`")],
+)
+def test_doubts_deep_in_a_large_file(lines, message, save):
+    with pytest.raises(InputError, match=f"line 502 .*{message}"):
+        open_path(save("n,x,y\n" + "a,1.5,2\n" * 500 + lines + "\n" + "a,1.5,2\n" * 500))
+
+
+def test_two_digit_years_may_cross_2000(save):
+    assert values(open_path(save("x,y\n31/12/99,1\n01/01/00,2\n")))[:, 0].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "marker"),
+    [
+        ('x,y\n"-9,999.0",1\n2.5,3\n', "-9,999"),
+        ("x;y\n-9.999,0;1\n2,5;3\n", "-9.999"),
+        ("x;y\n-99,50;1\n2,5;3\n", "-99.5"),
+    ],
+)
+def test_markers_are_read_as_their_column_is(text, marker, save):
+    np.testing.assert_equal(values(open_path(save(text), missing_values=marker)), [[NAN, 1], [2.5, 3]])
+
+
+def test_a_row_or_a_comment(save):
+    path = save("n,x,y\n# 3,1,2\nb,3,4\n")
+    with pytest.raises(InputError, match=r"line 2 .*`comments`"):
+        open_path(path)
+    assert values(open_path(path, comments=True)).tolist() == [[3, 4]]
+    assert values(open_path(path, comments=False)).tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(("name", "settings"), [("# of rooms", {}), ("# beds", {"inputs": "# beds"})])
+def test_a_name_may_start_with_a_hash(name, settings, save):
+    assert open_path(save(f"{name},y\n1,2\n3,4\n"), **settings).schema.inputs == (Column(name),)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Country,2019,2020\nA,5,7\nB,6,9\n",
+        "Title,,\nCountry,2019,2020\nA,5,7\nB,6,9\n",
+        ",0,1\n0,5,7\n1,6,9\n",
+        "0,1\n5,7\n6,9\n",
+    ],
+)
+def test_a_header_of_numbers(text, save):
+    with pytest.raises(InputError, match="`header`"):
+        open_path(save(text), target=-1)
+    assert values(open_path(save(text), target=-1, header=True)).tolist() == [[5, 7], [6, 9]]
+
+
+@pytest.mark.parametrize(
+    ("training", "new", "expected"),
+    [
+        ("x;y\n920;1,5\n1.020;6,5\n1.120;7\n", "x\n1.020\n", 1020),
+        ("x;y\n920;1,5\n1.020;6,5\n1.120;7\n", "x\n1.25\n", 1.25),
+        ("x,y\n01/01/2024,1\n13/01/2024,2\n20/03/2024,4\n", "x\n01/02/2024\n", 31),
+        ("x,y\n01/01/2024,1\n13/01/2024,2\n20/03/2024,4\n", "x\n02/13/2024\n", 43),
+    ],
+)
+def test_a_saved_model_breaks_ties_as_in_training(training, new, expected, save, tmp_path):
+    schema = polytorch.load(
+        polytorch.fit(open_path(save(training)), degree=1).save(tmp_path / "model")
+    ).schema
+    assert values(open_inputs(save(new), schema)).tolist() == [[expected]]
+
+
+def test_unused_columns_are_named(save, tmp_path):
+    path = save(",date,x,age,y\n0,2024-01-01,1,3 months,2\n1,2024-01-02,2,4 months,5\n2,2024-01-03,4,-,6\n")
+    result = polytorch.load(polytorch.fit(open_path(path), degree=1).save(tmp_path / "model"))
+    assert result.schema.unused == ("date", "age")
+    assert "\nunused 'date', 'age'" in str(result)
+    assert open_path(path, inputs="x").schema.unused == ()
+
+
+@pytest.mark.parametrize("labels", [[2019, 2020], [1, 0]])
+def test_integer_labels_of_a_frame_are_names(labels):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(9, 2)), columns=labels)
+    y = (frame[labels[0]] + 5 * frame[labels[1]]).to_numpy()
+    np.testing.assert_allclose(polytorch.fit(frame, y, degree=1).predict(frame[labels[::-1]]), y, atol=1e-5)
