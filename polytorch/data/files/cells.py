@@ -54,13 +54,12 @@ class Spelling:
     formats: tuple[str, ...] = ()  # for dates, none means ISO 8601
 
     def quick_sql(self, cell: str, markers: Sequence[str]) -> str:
-        """Like `sql` and much faster, but NULL also for padding, thousands and most markers."""
+        """Like `sql` and much faster, but NULL also for padding, thousands and most markers. 1_1 is 11."""
         if self.kind != "number":
             missing = f"{cell} IS NULL OR list_contains({literals(markers)}, {cell})"
             return f"CASE WHEN {missing} THEN 'NaN'::DOUBLE ELSE {self._microseconds(cell)} END"
         pointed = cell if self.decimal == "." else f"replace(replace({cell}, '.', '?'), ',', '.')"
-        number = f"TRY_CAST(coalesce({pointed}, 'NaN') AS DOUBLE)"
-        return f"CASE WHEN contains({cell}, '_') THEN NULL ELSE {number} END"  # or 1_1 would be 11
+        return f"TRY_CAST(coalesce({pointed}, 'NaN') AS DOUBLE)"
 
     def sql(self, cell: str, markers: Sequence[str]) -> str:
         """A double that is NaN where the cell is missing and NULL where it cannot be read."""
@@ -70,7 +69,8 @@ class Spelling:
             return f"CASE WHEN {missing} THEN 'NaN'::DOUBLE ELSE {self._microseconds(bare)} END"
         signed = f"replace(lower({bare}), '−', '-')"
         joined = f"regexp_replace({signed}, {literal(THOUSANDS[self.decimal])}, '', 'g')"
-        return f"""coalesce({self.quick_sql(cell, markers)}, CASE
+        quick = f"CASE WHEN contains({cell}, '_') THEN NULL ELSE {self.quick_sql(cell, markers)} END"
+        return f"""coalesce({quick}, CASE
             WHEN {missing} THEN 'NaN'::DOUBLE
             WHEN {signed} IN ('true', 'false') THEN ({signed} = 'true')::DOUBLE
             WHEN regexp_full_match({signed}, {literal(NUMBERS[self.decimal].pattern)})
@@ -102,7 +102,7 @@ class Spelling:
             remedy = "set `date_format`" if self.kind == "date" else "write it as 18:30:00"
         elif any(pattern.fullmatch(cell.strip()) for pattern in NUMBERS.values()):
             remedy = f"set `decimal`, which is now {self.decimal!r}"
-        elif MOMENT.fullmatch(cell) or re.fullmatch(r"\d+[-/]\d+", cell):
+        elif re.match(r"\d+[-/]\d", cell):
             remedy = "set `date_format` if the column holds dates"
         else:
             remedy = "set `footer` if it is below the table"

@@ -154,7 +154,9 @@ class Parser:
 
         self.memory.pipe_file(name, data)
         try:
-            if (numbers := self.numbers) and not (b"_" in data and UNDERSCORED.search(data)):
+            if b"_" in data and UNDERSCORED.search(data):
+                return fetch(self.database, self.thorough, table())
+            if numbers := self.numbers:
                 with suppress(duckdb.ConversionException):
                     return fetch(
                         self.database, [f"coalesce({each}, 'NaN')" for each in numbers], table(numbers)
