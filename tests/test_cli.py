@@ -163,7 +163,7 @@ def test_an_interruption_is_one_line(call, monkeypatch):
 
 @pytest.mark.filterwarnings("default")
 def test_a_warning_is_one_line_on_standard_error(capsys):
-    assert main(f"{FIT} train.optimizer=sgd train.epochs=1 train.tolerance=1e-9 --json".split()) == 0
+    assert main(f"{FIT} train.optimizer=sgd train.epochs=1 train.tolerance=1e-8 --json".split()) == 0
     out, err = capsys.readouterr()
     assert not json.loads(out)["converged"]
     assert (err.count("\n"), err[:23]) == (1, "warning: the fit missed")

@@ -63,7 +63,7 @@ def test_bad_input_leaves_no_run(mistake):
 @pytest.mark.usefixtures("no_pictures")
 def test_the_model_is_saved_when_a_warning_is_raised():
     with pytest.raises(polytorch.ConvergenceWarning):  # warnings are errors here
-        polytorch.run(CUBIC, "train={optimizer: sgd, epochs: 1, tolerance: 1e-9}")
+        polytorch.run(CUBIC, "train={optimizer: sgd, epochs: 1, tolerance: 1e-8}")
     assert not polytorch.load("runs/cubic/1").converged
 
 
@@ -86,3 +86,11 @@ def test_the_training_script_and_the_textbook_recipe(capsys):
 @pytest.fixture
 def no_pictures(monkeypatch):
     monkeypatch.setattr("polytorch.report.pictures.pictures", lambda *_: {})
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_the_script_takes_dates_and_logarithms(save):
+    save("day,y\n2024-01-01,1\n2024-01-02,2\n2024-01-04,8\n")
+    config = save("data: {path: data.csv, target: y, log: y}\nmodel: {degree: 1}", "growth.yaml")
+    runpy.run_path(ROOT / "scripts" / "train.py")["main"]([str(config)])
+    assert polytorch.load("runs/growth").coefficients()[(1,)] == pytest.approx(np.log(2))
