@@ -15,7 +15,7 @@ from polytorch.errors import InputError
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.terms import count_terms, refuse_too_large
-from polytorch.model.polynomial import Polynomial, asked_limits
+from polytorch.model.polynomial import Polynomial, asked_limits, carried_terms
 from polytorch.settings import FitSettings
 from polytorch.solvers.preconditioner import all_rows_limit
 from polytorch.solvers.problem import Problem
@@ -75,8 +75,6 @@ class Job:
             settings = settings.model_copy(update={"degree": highest_degree(settings, rows, inputs)})
         limits = asked_limits(settings, inputs)
         refuse_too_large(limits, max(limits), settings.interactions)
-        if not settings.intercept and not max(limits):
-            raise InputError("degree 0 with no intercept leaves no term to fit")
         terms = count_terms(limits, max(limits), settings.interactions)
         device = choose_device(settings.device, source.device, source.span * terms)
         kernels = choose_kernels(device, source.span, terms)
@@ -99,9 +97,12 @@ class Job:
             return self
         clock = self.selection.training.data.journal.clock
         started = clock()
-        model = self.new_model(scaling="orthonormal")
-        problem = self.problem(model, degree="auto")
-        search = search_degrees(problem, self.kernels(problem.basis), self.settings.seed)
+
+        def problem_at(degree: int) -> Problem:
+            return self.problem(self.new_model(scaling="orthonormal", degree=degree), degree="auto")
+
+        assert isinstance(self.settings.degree, int)
+        search = search_degrees(problem_at, self.settings.degree, self.kernels, self.settings.seed)
         settings, seconds = self._changed({"degree": search.degree}), self.seconds + clock() - started
         return replace(self, settings=settings, searching=False, search=search, seconds=seconds)
 
@@ -122,7 +123,17 @@ class Job:
         """The objective for this model, whose scaling is fitted here unless it has been already."""
         data, survey = self.selection.training.data, self.selection.training.survey
         if not model.scaled:
-            model.scale_to(survey, self.coverage, self.source.schema.flat, self.settings.seed)
+            model.scale_to(
+                survey,
+                self.coverage,
+                self.source.schema.flat,
+                self.settings.seed,
+                self.settings.loss == "huber",
+            )
+        elif len(model.terms) < len(carried_terms(model.settings, model.inputs, self.coverage)):
+            raise InputError(
+                "the model's scaling left out powers that these data can carry; call fit_scaling on them"
+            )
         return Problem(data, survey, self.coverage, model.basis(data.device), self._changed(changes))
 
     def _changed(self, changes: dict[str, object]) -> FitSettings:

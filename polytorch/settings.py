@@ -9,6 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from polytorch.errors import InputError
 
 MAX_DEGREE = 100
+# What other libraries call things, where the spelling is no guide.
+OTHER_NAMES = {"lr": "learning_rate", "alpha": "l2", "deg": "degree", "order": "degree"} | dict.fromkeys(
+    ["w", "weight", "weights", "sample_weights"], "sample_weight"
+)
 
 Degree = Annotated[int, Field(ge=0, le=MAX_DEGREE)]
 Scaling = Literal["orthonormal", "standard", "none"]
@@ -44,13 +48,18 @@ class Settings(BaseModel):
     def _explain(cls, error: ValidationError) -> str:
         known = list(cls.dotted_keys())
         faults = error.errors()
-        fault = next((each for each in faults if each["type"] == "extra_forbidden"), faults[0])
+        fault = next((each for each in faults if each["type"] == "extra_forbidden"), None)
+        fault = fault or max(
+            faults, key=lambda each: len(each["loc"])
+        )  # of a union, the member that got furthest
         path = [str(part) for part in fault["loc"]]
         if fault["type"] == "extra_forbidden":
             return f"unknown setting {'.'.join(path)!r}; did you mean {_nearest(path, known)!r}?"
         while path and ".".join(path) not in known:  # pydantic appends the member of a union
             path.pop()
         reason = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "string_pattern_mismatch" and path[-1:] == ["device"]:
+            reason = "should be auto, cpu, cuda or cuda:N"
         if fault["type"] not in ("missing", "value_error"):
             reason = f"{reason.replace('Input should', 'should')}, not {fault['input']!r}"
         return f"{'.'.join(path)}: {reason}" if path else reason
@@ -58,6 +67,10 @@ class Settings(BaseModel):
 
 def _nearest(path: list[str], known: list[str]) -> str:
     """The known key most like `path`. Its last part counts most, so a key in the wrong section is found."""
+
+    if path[-1] in OTHER_NAMES and len(path) == 1 and "optimizer" in known:
+        return OTHER_NAMES[path[-1]]
+    path = [*path[:-1], OTHER_NAMES.get(path[-1], path[-1])]
 
     def likeness(key: str) -> float:
         last = difflib.SequenceMatcher(None, path[-1].lower(), key.rpartition(".")[2]).ratio()
@@ -90,7 +103,7 @@ class TrainSettings(Settings):
     """`huber` limits the pull of outlying targets."""
     l2: float = Field(default=0.0, ge=0)
     """A ridge penalty on the coefficients of the standardised inputs' powers, added to the mean loss."""
-    tolerance: float | None = Field(default=None, gt=0)
+    tolerance: float | None = Field(default=None, ge=1e-8)
     """The gap to stop at: 1e-6 for `conjugate`, 0.1 for `sgd` and `adam`."""
     epochs: int | None = Field(default=None, ge=1)
     """The most training passes: 200 for `conjugate` (2,000 with `huber`), 10 for `sgd` and `adam`."""

@@ -71,6 +71,10 @@ def train(
     if exact is not None and optimal is not None:
         result.gap = measure_gap(problem, predictor(model, problem, job.kernels), optimal)
         result.check_method, result.check_seconds = exact.method, exact.seconds
+        if not exact.converged:
+            result.notes.append(
+                f"the closed form is itself {exact.status}, so the measured gap is no verdict"
+            )
     data.rows_read = rows_before
     logger.finish(result, job.selection.training.survey.sample.rows)
     warn_about(result, job.coverage)

@@ -54,6 +54,18 @@ def rare_overlap(random, rows, inputs):
     return np.column_stack([uniform(random, rows, inputs), first, second])
 
 
+def miscounted(random, rows, inputs):
+    """Counts and their total, which is off by one in two rows."""
+    counts = random.integers(0, 20, (rows, inputs)).astype(float)
+    total = counts.sum(1)
+    total[random.choice(rows, 2)] += 1
+    return np.column_stack([counts, total])
+
+
+def mostly_zero(random, rows, inputs):
+    return lognormal(random, rows, inputs) * (random.random((rows, inputs)) < 0.03)
+
+
 def outliers(random, rows, inputs):
     x = uniform(random, rows, inputs)
     x[random.permutation(rows)[:3]] *= 300
@@ -71,6 +83,8 @@ KINDS = [
     in_order,
     rare_flags,
     rare_overlap,
+    miscounted,
+    mostly_zero,
     outliers,
 ]
 

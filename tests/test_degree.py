@@ -69,6 +69,17 @@ def test_exact_data_get_their_own_degree(rows):
     assert polytorch.closed_form(x, np.full(rows, 4.0), degree="auto").degree == 0
 
 
+@pytest.mark.parametrize("loss", ["mse", "huber"])
+@pytest.mark.parametrize("rows", [300, 20_000])
+def test_far_rows_do_not_hide_the_degree(rows, loss):
+    for seed in range(4):
+        random = np.random.default_rng(seed)
+        x = random.standard_cauchy(rows) if seed % 2 else np.append(random.uniform(-1, 1, rows - 1), 300)
+        y = x**3 + 2 * x**2 - 3 * x + 0.1 * random.standard_normal(rows)
+        with warnings.catch_warnings(action="ignore", category=polytorch.ConvergenceWarning):
+            assert polytorch.fit(x, y, degree="auto", loss=loss).degree == 3
+
+
 def test_outliers_do_not_hide_the_degree_from_huber():
     x, y, degree = planted(3, 3_000, 1)
     y[::100] += 30

@@ -130,6 +130,12 @@ def test_scaling_and_preconditioning_change_only_the_path(large, scaling, precon
     assert result.gap <= result.gap_estimate <= 1e-6
 
 
+@pytest.mark.parametrize("scaling", ["orthonormal", "none"])
+def test_a_constant_target(scaling):
+    result = polytorch.fit(np.linspace(1, 2, 50), np.full(50, 0.1), degree=3, scaling=scaling)
+    assert result.predict([1.5]) == pytest.approx([0.1])
+
+
 def test_float32_arithmetic_says_how_far_it_can_go(large):
     assert polytorch.fit(*large, degree=4, precision="float32", tolerance=1e-4, check=True).gap < 1e-4
     with pytest.warns(ConvergenceWarning, match="precision: auto"):
@@ -163,6 +169,11 @@ def test_a_costly_check_is_skipped_with_a_note(large, monkeypatch):
         ([1, 2], [1, 2], {"degree": 1.5}, "degree"),
         ([1, 2], [1, 2], {"degree": [1, 2]}, "2 limits.*1 inputs"),
         ([1, 2], [1, 2], {"degree": 0, "intercept": False}, "no term"),
+        ([0, 0], [1, 2], {"intercept": False}, "no term"),
+        ([1, 2], [1e-170, 2e-170], {}, "'y' varies by less than"),
+        ([1, 2], [1, 2], {"degree": [-1]}, "degree.*greater than or equal to 0"),
+        ([1, 2], [1, 2], {"weights": [1, 1]}, "did you mean 'sample_weight'"),
+        ([1, 2], [1, 2], {"device": "gpu"}, "auto, cpu, cuda or cuda:N, not 'gpu'"),
         ([1, 2], [1, 2], {"optimiser": "sgd"}, "did you mean 'optimizer'"),
         ([1, 2], [1, 2], {"sample_weight": [1, -1]}, "row 1.*negative"),
         ([1, 2], [1, 2], {"sample_weight": [0, 0]}, "no rows are left"),

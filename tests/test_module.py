@@ -15,7 +15,7 @@ from tests import problems
 @pytest.fixture
 def data():
     x, y = problems.make(problems.correlated, 0, 400, 2)
-    return torch.tensor(x + [1000, -5]), torch.tensor(y + 50)
+    return torch.tensor(x) + torch.tensor([1000, -5]), torch.tensor(y + 50)
 
 
 @pytest.fixture
@@ -105,3 +105,9 @@ def test_fit_trains_a_given_module_in_place(data):
         polytorch.fit(*data, model=model, degree=2)
     with pytest.raises(InputError, match="2 inputs"):
         polytorch.fit(data[0][:, 0], data[1], model=model)
+
+
+def test_a_module_scaled_on_narrower_data_is_refused(data):
+    model = Polynomial(inputs=2, degree=3).fit_scaling(data[0] * torch.tensor([1, 0]), data[1])
+    with pytest.raises(InputError, match="call fit_scaling"):
+        polytorch.fit(*data, model=model)

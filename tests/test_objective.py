@@ -58,6 +58,25 @@ def test_huber_matches_statsmodels(solver, kind, rows):
     assert result.rmse == pytest.approx(np.sqrt(np.mean((y - expected) ** 2)))
 
 
+@each_solver
+def test_huber_ignores_how_large_an_outlier_is(solver):
+    x, y = problems.make(problems.uniform, 6, 400, 1)
+    modest, fill_value = (
+        solver(x, np.where(np.arange(400) % 90, y, big), degree=3, loss="huber") for big in (99, 1e36)
+    )
+    assert fill_value.converged
+    assert fill_value.coefficients() == pytest.approx(modest.coefficients(), abs=1e-6)
+
+
+def test_a_sampled_huber_scale_does_not_fall_in_step_with_the_rows(monkeypatch):
+    random = np.random.default_rng(7)
+    x = random.uniform(-1, 1, 30_000)
+    y = x + np.tile([0.05, 1, 1], 10_000) * random.exponential(size=30_000)
+    expected = polytorch.fit(x, y, degree=1, loss="huber").coefficients()
+    monkeypatch.setattr("polytorch.solvers.huber.MEDIAN_ROWS", 10_000)
+    assert polytorch.fit(x, y, degree=1, loss="huber").coefficients() == pytest.approx(expected, abs=0.005)
+
+
 def test_whole_huber_weights_are_repeated_rows():
     x, y = contaminated(problems.uniform, 200)
     counts = np.random.default_rng(2).integers(1, 4, 200)

@@ -3,6 +3,7 @@
 Terms rise in degree, so each lower model is a prefix of the highest and one factor serves them all.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.errors import InputError
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.kernels.terms import count_terms
@@ -18,16 +20,17 @@ from polytorch.solvers.accuracy import EXACT_FIT
 from polytorch.solvers.conjugate import Conjugate
 from polytorch.solvers.directions import conjugate_points
 from polytorch.solvers.factor import chunk_rows
-from polytorch.solvers.huber import huber_loss
 from polytorch.solvers.monitor import Logger, Monitor
 from polytorch.solvers.nested import Prefixes
 from polytorch.solvers.objective import Objective, Slope
-from polytorch.solvers.preconditioner import Preconditioning
+from polytorch.solvers.preconditioner import Preconditioner, Preconditioning
 from polytorch.solvers.problem import Problem
 
 HIGHEST_DEGREE, MOST_TERMS = 12, 1_001
 SEARCH_TOLERANCE = 3e-3  # a gap that adds 0.001% to the loss
 PROJECTION_STEPS = 5
+OUTLYING = 6  # median absolute errors, which is four deviations of normal noise
+CENTRAL = 2  # widths of an input's central 90%, from its median
 
 
 @dataclass(frozen=True)
@@ -50,25 +53,39 @@ def highest_degree(settings: FitSettings, rows: int, inputs: int) -> int:
     return degree
 
 
-def search_degrees(problem: Problem, kernels: Kernels, seed: int) -> DegreeSearch:
-    """`problem` is that of the highest degree."""
-    random = np.random.default_rng(seed)
+def search_degrees(
+    problem_at: Callable[[int], Problem], highest: int, backend: type[Kernels], seed: int
+) -> DegreeSearch:
+    random, problem = np.random.default_rng(seed), problem_at(highest)
+    kernels = backend(problem.basis)
     fixed = len(problem.basis.terms) - problem.size
     ends = np.bincount(problem.basis.terms.powers.sum(1)).cumsum()[fixed:] - fixed  # free terms by degree
     objective = Objective(problem, kernels)
     builder = Preconditioning(objective, random)
     if builder.takes_all_rows and not problem.robust:
-        rows = problem.survey.sample.rows
-        losses = _leave_one_out(objective, rows, Prefixes(builder.first().factor, ends.tolist()))
+        prefixes = Prefixes(builder.first().factor, ends.tolist())
+        rows, losses = _leave_one_out(objective, problem.survey.sample.rows, prefixes)
     else:
         rows = problem.survey.sample.thinned(max(problem.survey.rows // 4, 1), random).rows
-        losses = _held_out(_Without(problem, kernels, rows), ends.tolist(), random)
+        # Far rows stay in training: without them the highest degree would swing wildly just there.
+        central = ((rows.x - problem.coverage.median).abs() <= CENTRAL * problem.coverage.width).all(1)
+        rows = rows.where(central) if central.any() else rows
+        if problem.robust:  # a lower Huber fit is no projection of a higher, so each is trained
+            each = (problem_at(degree) for degree in range(fixed, fixed + len(ends)))
+            sizes = torch.stack(
+                [_Without(one, backend(one.basis), rows).absolute_errors(random) for one in each]
+            )
+            # Outliers are capped at a few times the typical error of the best degree.
+            cap = OUTLYING * sizes.median(2, keepdim=True).values.amin(0)
+            losses = (sizes.minimum(cap) / problem.basis.scales.target_scale[:, None]).square_()
+        else:
+            losses = _held_out(_Without(problem, kernels, rows), ends.tolist(), random)
 
     share = rows.weights() / rows.weights().sum()
     errors = losses @ share  # (degrees, targets)
     spreads = ((losses - errors[..., None]).square_() @ share.square()).sqrt()
     best = errors.argmin(0, keepdim=True)
-    exact = EXACT_FIT**2 * problem.total_squares / problem.survey.total_weight
+    exact = EXACT_FIT**2 * problem.typical_squares / problem.survey.total_weight
     good = errors <= (errors + spreads).gather(0, best) + exact
     units = problem.basis.scales.target_scale.square() / problem.targets
     return DegreeSearch(
@@ -78,24 +95,26 @@ def search_degrees(problem: Problem, kernels: Kernels, seed: int) -> DegreeSearc
     )
 
 
-def _leave_one_out(objective: Objective, rows: Rows, prefixes: Prefixes) -> Tensor:
-    """(degrees, targets, rows): the squared error of each row under the fit to all the others."""
+def _leave_one_out(objective: Objective, rows: Rows, prefixes: Prefixes) -> tuple[Rows, Tensor]:
+    """The rows that can be left out, and (degrees, targets, rows): their errors under fits to the others."""
     problem = objective.problem
     zero = problem.total_squares.new_zeros(problem.size, problem.targets)
     coordinates = -prefixes.whiten(objective.on_sample(rows, zero).gradient)
-    parts = []
+    parts, freedoms = [], []
     for chunk in rows.split(chunk_rows(problem.size, problem.device)):
         whitened = prefixes.whiten(problem.contract(objective.kernels.design(Rows(chunk.x, chunk.y))))
         fitted = (prefixes.masks.T[:, None] * coordinates.T) @ whitened
         freedom = (1 - prefixes.masks.T @ whitened.square_() * chunk.weights())[:, None]
-        losses = ((problem.basis.scaled_targets(chunk.y).T - fitted) / freedom).square_()
-        # A row that alone decides some term cannot be predicted without itself: it keeps its last error.
-        alone = freedom < 1e-9
-        if alone.any():
-            for degree in range(len(losses)):
-                losses[degree] = losses[degree].where(~alone[degree], losses[degree - 1] if degree else 0)
-        parts.append(losses)
-    return torch.cat(parts, dim=2)
+        parts.append(((problem.basis.scaled_targets(chunk.y).T - fitted) / freedom).square_())
+        freedoms.append(freedom[:, 0])
+    # A row that alone decides some term cannot be predicted without itself, so it judges no degree. A
+    # degree that leaves many such rows is too high to judge.
+    alone = torch.cat(freedoms, dim=1) < 1e-9
+    degrees = max(int((alone.sum(1) <= len(rows) // 4).sum()), 1)
+    judges = ~alone[:degrees].any(0)
+    if not judges.any():
+        raise InputError("there are too few rows to choose a degree; set one")
+    return rows.where(judges), torch.cat(parts, dim=2)[:degrees, :, judges]
 
 
 class _Without(Objective):
@@ -108,6 +127,18 @@ class _Without(Objective):
     def sums(self, weights: Tensor, dtype: torch.dtype) -> Tensor:
         return super().sums(weights, dtype) - self.kernels.gradient(self.held_out, weights, dtype, self.huber)
 
+    def trained(self, random: np.random.Generator) -> tuple[Tensor, Preconditioner]:
+        problem = self.problem
+        descent = Conjugate(self, TrainSettings(tolerance=SEARCH_TOLERANCE), Monitor(self, Logger()), random)
+        zero = problem.total_squares.new_zeros(problem.size, problem.targets)
+        return descent.descend(zero).weights, descent.preconditioner
+
+    def absolute_errors(self, random: np.random.Generator) -> Tensor:
+        """(targets, rows) of the held-out rows, in the targets' units."""
+        basis, rows = self.problem.basis, self.held_out
+        residual = self.predict(rows.x, self.trained(random)[0]) - basis.scaled_targets(rows.y)
+        return (residual.abs_() * basis.scales.target_scale).T
+
 
 def _held_out(objective: _Without, ends: list[int], random: np.random.Generator) -> Tensor:
     """(degrees, targets, rows): the loss of each held-out row under fits to all the others.
@@ -116,11 +147,7 @@ def _held_out(objective: _Without, ends: list[int], random: np.random.Generator)
     noise in it, so a sample is enough to find it.
     """
     problem, rows = objective.problem, objective.held_out
-    settings = TrainSettings(tolerance=SEARCH_TOLERANCE)
-    descent = Conjugate(objective, settings, Monitor(objective, Logger()), random)
-    highest = descent.descend(problem.total_squares.new_zeros(problem.size, problem.targets)).weights
-
-    preconditioner = descent.preconditioner
+    highest, preconditioner = objective.trained(random)
     sample = (preconditioner.sample or problem.coverage.whole()).weighted
     prefixes = Prefixes(preconditioner.factor, ends)
     losses = []
@@ -135,7 +162,5 @@ def _held_out(objective: _Without, ends: list[int], random: np.random.Generator)
         last = later[-1] if later else first
         fitted = objective.predict(rows.x, last.weights - last.newton * (last.step_size if later else 1)).T
         residual = fitted - problem.basis.scaled_targets(rows.y)[:, target]
-        losses.append(
-            residual.square_() if objective.huber is None else huber_loss(residual, objective.huber[target])
-        )
+        losses.append(residual.square_())
     return torch.stack(losses, dim=1)

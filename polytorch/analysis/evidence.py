@@ -12,7 +12,7 @@ from polytorch.data.passes import whole_pass
 from polytorch.kernels.basis import Scales
 from polytorch.kernels.reference import Kernels
 from polytorch.settings import FitSettings
-from polytorch.solvers.exact import EPSILON, SMALL_WORK
+from polytorch.solvers.exact import CHEAP_REFINEMENT, EPSILON
 from polytorch.solvers.factor import Cholesky, Factor, Spectral, cholesky, chunk_rows, gram, triangle
 from polytorch.solvers.problem import Problem, Solution
 
@@ -65,13 +65,15 @@ def gather_evidence(
     if not wanted or obstacle(settings, rows, solution.rank, solution.gap_estimate):
         return None
 
-    error = 1e-11 if rows * size**2 < SMALL_WORK else 1e-6  # on small data the last digits cost nothing
+    error = 1e-11 if rows * size**2 < CHEAP_REFINEMENT else 1e-6  # on small data the last digits cost nothing
     if factor is None:
-        factor = cholesky(_products(problem, kernels), error) or Spectral(_triangles(problem, kernels))
+        factor = cholesky(_products(problem, kernels), error) or Spectral(
+            _triangles(problem, kernels), problem.rank_cutoff
+        )
     elif (
         isinstance(factor, Cholesky) or solution.method == "normal"
     ) and factor.condition**2 * EPSILON > error:
-        factor = Spectral(_triangles(problem, kernels))
+        factor = Spectral(_triangles(problem, kernels), problem.rank_cutoff)
 
     root = factor.from_whitened(torch.eye(factor.rank, dtype=torch.float64, device=problem.device))
     root, weights = problem.expand(root).cpu(), problem.expand(solution.weights).cpu()

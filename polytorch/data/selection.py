@@ -71,10 +71,11 @@ def select_rows(
     try:
         return Selection(*split(_usable), dropped_rows=dropped)
     except UnusableRows as error:
-        raise InputError(
-            f"no rows are left for {error}: of {data.source.span:,}, {dropped:,} have a missing value, and "
-            "the rest have a weight of zero or are on the other side of the validation split"
-        ) from None
+        causes = [f"{dropped:,} have a missing value"] * bool(dropped) + [
+            f"validation is {validation:g}"
+        ] * bool(validation)
+        cause = " and ".join(causes) or "every weight is zero"
+        raise InputError(f"no rows are left for {error}, out of {data.source.span:,}: {cause}") from None
 
 
 def _usable(rows: Rows) -> Tensor:

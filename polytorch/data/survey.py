@@ -10,8 +10,11 @@ from torch import Tensor
 
 from polytorch.data.dataset import Dataset
 from polytorch.data.sampling import Sample, even_positions
+from polytorch.errors import InputError
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
+
+SMALLEST_RANGE = 1e-140  # sums of squares must not underflow
 
 
 class Columns(NamedTuple):
@@ -60,6 +63,11 @@ def take_survey(
     total = float(weights.sum())
     if not (lightest.min() > 0 and np.isfinite(square).all() and math.isfinite(total)):
         raise UnusableRows
+    ranges = high.max(0) - low.min(0)
+    if ((ranges > 0) & (ranges < SMALLEST_RANGE)).any():
+        schema = data.source.schema
+        name = (schema.inputs + schema.targets)[np.where(ranges > 0, ranges, np.inf).argmin()].name
+        raise InputError(f"{name!r} varies by less than the limit of {SMALLEST_RANGE:g}; change its unit")
     offsets = pivots - pivots[0] + linear / weights
     offset = (weights * offsets).sum(0) / total
     variance = ((square - linear / weights * linear).clip(0) + weights * (offsets - offset) ** 2).sum(

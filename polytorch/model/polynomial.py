@@ -131,13 +131,17 @@ class Polynomial(nn.Module):
                 f"{inputs} and {targets}"
             )
 
-    def scale_to(self, survey: Survey, coverage: Coverage, flat: bool, seed: int) -> None:
+    def scale_to(
+        self, survey: Survey, coverage: Coverage, flat: bool, seed: int, robust: bool = False
+    ) -> None:
         """`fit_scaling`, for rows that have been surveyed already."""
         settings = self.settings
         terms = carried_terms(settings, self.inputs, coverage)
         random = np.random.default_rng(seed)
         self._install(
-            terms, fit_scales(settings.scaling, terms, survey, coverage, settings.intercept, random), flat
+            terms,
+            fit_scales(settings.scaling, terms, survey, coverage, settings.intercept, robust, random),
+            flat,
         )
 
     def extra_repr(self) -> str:

@@ -41,6 +41,7 @@ def fit_scales(
     survey: Survey,
     coverage: Coverage,
     intercept: bool,
+    robust: bool,
     random: np.random.Generator,
 ) -> Scales:
     inputs, targets = survey.inputs, survey.targets
@@ -61,9 +62,19 @@ def fit_scales(
             u, weight = _standardised(coverage.sample(SAMPLE_ROWS, random), scales)
         shift, coupling, gain = _recurrence(u, weight, terms.limits)
         scales = scales._replace(shift=shift, coupling=coupling, gain=gain)
-    if not intercept:
-        return scales._replace(target_scale=_positive(targets.deviation.hypot(targets.mean)))
-    return scales._replace(target_center=targets.mean, target_scale=_positive(targets.deviation))
+    center, spread = target_figures(survey, intercept, robust)
+    return scales._replace(target_center=center, target_scale=_positive(spread))
+
+
+def target_figures(survey: Survey, intercept: bool, robust: bool) -> tuple[Tensor, Tensor]:
+    """The targets' centre, which is zero with no intercept, and their spread around it."""
+    center, spread = survey.targets.mean, survey.targets.deviation
+    if robust:  # a few huge outliers would own the mean and the deviation
+        y = survey.sample.rows.y.double()
+        center = y.median(0).values
+        typical = (y - center).abs_().median(0).values
+        spread = typical.where(typical > 0, spread)
+    return (center, spread) if intercept else (torch.zeros_like(center), spread.hypot(center))
 
 
 def _standardised(sample: Sample, scales: Scales) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ EXACT_FIT = 1e-6  # residuals count as at least this share of the targets' sprea
 
 def gap_unit(problem: Problem, residual: Tensor) -> Tensor:
     """(targets,): what the gap divides by, given the length of the optimal residual."""
-    return residual.maximum(EXACT_FIT * problem.total_squares.sqrt()).clamp(min=1e-300)
+    return residual.maximum(EXACT_FIT * problem.typical_squares.sqrt()).clamp(min=1e-300)
 
 
 class Rounding:
@@ -31,7 +31,9 @@ class Rounding:
             self._sizes = self._sizes * problem.free_part(1 + powers @ mixing.abs().sum(1, keepdim=True) / 2)
 
     def __call__(self, weights: Tensor, unit: Tensor) -> Tensor:
-        summands = torch.linalg.vector_norm(self._sizes * weights, dim=0) + self._problem.total_squares.sqrt()
+        summands = (
+            torch.linalg.vector_norm(self._sizes * weights, dim=0) + self._problem.typical_squares.sqrt()
+        )
         return summands / unit * 2 + self._condition
 
 

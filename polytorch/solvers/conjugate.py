@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.data.sampling import Sample
 from polytorch.errors import DivergedError
+from polytorch.kernels.rows import Rows
 from polytorch.settings import TrainSettings
 from polytorch.solvers.directions import Point, conjugate_points
 from polytorch.solvers.gauge import Gauge, Reading
@@ -23,6 +25,7 @@ MAX_REDRAWS = 2
 STALL_STEPS = 5  # without a better gradient, after which rounding is all that is left
 WARM_UP_STEPS = 5
 SMALL_BATCH = 1_024
+OUTLYING = 1e15  # times the targets' typical spread
 HEAD = 0.25  # the share of the rows in the last batch before all of them
 
 
@@ -55,7 +58,7 @@ class Conjugate:
             self.preconditioner = self._builder.redrawn(self.preconditioner)
             self._redraws -= 1
             far = reading.distance > math.sqrt(self._problem.size / self.preconditioner.rows)
-            weights = self._warm_up(torch.zeros_like(weights)) if far else point.weights
+            weights = self._warm_up(torch.zeros_like(weights), by_leverage=True) if far else point.weights
         weights = point.weights
         if self._steered and self.preconditioner.exact and stop == "converged":
             weights = weights - point.newton  # refines the last digits at no cost
@@ -97,34 +100,54 @@ class Conjugate:
         self._epochs += 1
         return self._objective.on_all(weights, self._dtype)
 
-    def _warm_up(self, weights: Tensor) -> Tensor:
+    def _warm_up(self, weights: Tensor, by_leverage: bool = False) -> Tensor:
         """Steps on growing batches, each until its own noise is all that is left."""
-        problem, factor = self._problem, self.preconditioner.factor
+        problem = self._problem
         gauge = Gauge(self._objective, self.preconditioner, self._tolerance)
         sample = self.preconditioner.sample or problem.coverage.whole()
         batches, small = [sample], max(SMALL_BATCH, 200 * problem.size)
-        head = int(problem.survey.rows * HEAD)
-        with_head = head >= 6 * len(sample)
-        if len(sample) >= 4 * small and problem.coverage.strays is None and self._redraws == MAX_REDRAWS:
+        with_head = problem.survey.rows * HEAD >= 6 * len(sample) and not problem.robust
+        # Thinning would lose the few rows that shape the fit, where there are such.
+        if len(sample) >= 4 * small and problem.coverage.strays is None and not by_leverage:
             batches = [sample.thinned(small, self._random)] + ([] if with_head else batches)
-
-        self._dtype = self._objective.final_dtype
         for batch in batches:
-            slope_at = partial(self._objective.on_sample, batch.weighted, dtype=self._dtype)
-            noise = math.sqrt(problem.size / len(batch))
-            for point in islice(conjugate_points(slope_at, weights, factor.solve), WARM_UP_STEPS):
-                if (reading := self._visit(point, gauge, len(batch))).distance < noise:
-                    break
-            if math.isfinite(reading.distance):
-                weights = point.weights
-        self._choose_dtype(reading, noise)
-        if with_head:
-            slope = self._objective.on_head(weights, HEAD, self._dtype)
-            point = Point(weights, slope, factor.solve(slope.gradient), torch.ones_like(slope.loss))
-            # On sorted rows the step is far longer than the sample's noise can explain, and is not taken.
-            if self._visit(point, gauge, head).distance < 3 * noise:
-                weights = weights - point.newton
-        return weights
+            weights = self._on_sample(batch, weights, gauge)
+        return self._on_head(weights, gauge, self._noise(batches[-1])) if with_head else weights
+
+    def _on_sample(self, sample: Sample, weights: Tensor, gauge: Gauge) -> Tensor:
+        rows, self._dtype = sample.weighted, self._objective.final_dtype
+        if self._problem.robust:  # least squares only gives a start, which huge outliers would spoil
+            scales = self._problem.basis.scales
+            reach = (
+                OUTLYING
+                * scales.target_scale
+                * (self._problem.typical_squares / self._problem.survey.total_weight).sqrt()
+            )
+            middle = rows.y.median(0).values
+            rows = Rows(rows.x, rows.y.double().clamp(middle - reach, middle + reach), rows.weight)
+        slope_at = partial(self._objective.on_sample, rows, dtype=self._dtype)
+        for point in islice(
+            conjugate_points(slope_at, weights, self.preconditioner.factor.solve), WARM_UP_STEPS
+        ):
+            if (reading := self._visit(point, gauge, len(sample))).distance < self._noise(sample):
+                break
+        self._choose_dtype(reading, self._noise(sample))
+        return point.weights if math.isfinite(reading.distance) else weights
+
+    def _on_head(self, weights: Tensor, gauge: Gauge, noise: float) -> Tensor:
+        slope = self._objective.on_head(weights, HEAD, self._dtype)
+        newton = self.preconditioner.factor.solve(slope.gradient)
+        reading = self._visit(
+            Point(weights, slope, newton, torch.ones_like(slope.loss)),
+            gauge,
+            int(self._problem.survey.rows * HEAD),
+        )
+        # On sorted rows the step is far longer than the sample's noise can explain, and is not taken.
+        return weights - newton if reading.distance < 3 * noise else weights
+
+    def _noise(self, sample: Sample) -> float:
+        """About the gap of the sample's own optimum."""
+        return math.sqrt(self._problem.size / len(sample))
 
     def _visit(self, point: Point, gauge: Gauge, batch_rows: int | None = None) -> Reading:
         """Read the gauge at a point and record it. The batch is every row unless its size is given."""

@@ -34,7 +34,7 @@ Reweighting = tuple[int, Tensor, Tensor]  # a target, its present weights and it
 EPSILON = torch.finfo(torch.float64).eps
 TOLERANCE = 1e-6
 ACCURATE = 2e-10  # a gap that needs no refinement
-SMALL_WORK = 1e7  # rows · terms², below which refinement is too cheap to skip
+CHEAP_REFINEMENT = 1e7  # rows · terms², below which refinement is too cheap to skip
 REWEIGHTINGS = 500
 NORMAL_CUTOFF = 1e-6  # singular values that the normal equations cannot tell from zero
 
@@ -63,8 +63,8 @@ def _reweighted(problem: Problem, method: Method, solution: Solution) -> Solutio
         before, weights = weights, torch.stack([fit.weights[:, at] for at, fit in enumerate(fits)], dim=1)
         squares = torch.stack([fit.squares[at] for at, fit in enumerate(fits)])
         moved = torch.linalg.vector_norm(solution.factor.norms * (weights - before), dim=0)
-        change = float((moved / gap_unit(problem, squares.sqrt())).max())
-        if change < max(ACCURATE, *(fit.gap_estimate - LEAST_GAP for fit in fits)):
+        change = float((moved / gap_unit(problem, problem.residual_length(squares, threshold))).max())
+        if change < max(ACCURATE, min(max(fit.gap_estimate for fit in fits) - LEAST_GAP, TOLERANCE)):
             break
     gap = 100 * change + max(fit.gap_estimate for fit in fits)
     return replace(
@@ -87,7 +87,7 @@ def _least_squares(problem: Problem, method: Method, huber: Reweighting | None) 
     rounding = Rounding(problem, factor)
     growth = float(rounding(weights, gap_unit(problem, squares.sqrt())).max())
     error = growth * EPSILON * (factor.condition if used == "normal" else 1)
-    if error > ACCURATE or rows * size**2 < SMALL_WORK or problem.penalty is not None:
+    if error > ACCURATE or rows * size**2 < CHEAP_REFINEMENT or problem.penalty is not None:
         gradient, squares = _gradient(problem, weights, huber)
         if factor.condition**2 * EPSILON < 1e-2:  # beyond this a step of refinement would do harm
             step = factor.solve(gradient)
@@ -158,7 +158,7 @@ def _by_normal_equations(
 def _by_qr(problem: Problem, huber: Reweighting | None) -> tuple[Factor, Tensor, Tensor]:
     size, reduced = problem.size, _triangle(problem, huber)
     design, targets = reduced[:, :size], reduced[:, size:]
-    factor = Spectral(design)
+    factor = Spectral(design, problem.rank_cutoff)
     weights = factor.from_whitened(factor.left.T @ targets)
     return factor, weights, (design @ weights - targets).square().sum(0)
 

@@ -39,7 +39,8 @@ class Gauge:
         """From the slope on all rows. `newton` is the preconditioned gradient, if that is known already."""
         if newton is None:
             newton = self._preconditioner.factor.solve(slope.gradient)
-        residual, error = slope.loss.sqrt(), (slope.gradient * newton).sum(0).abs().sqrt()
+        residual = self._problem.residual_length(slope.loss, self._objective.huber)
+        error = (slope.gradient * newton).sum(0).abs().sqrt()
         most = error * self._preconditioner.slack**0.5 * (HUBER_MARGIN if self._problem.robust else 1)
         unit = gap_unit(self._problem, residual)
         figures = [

@@ -1,26 +1,28 @@
 """The threshold of Huber's loss, which is estimated from the residuals as they change."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from polytorch.data.passes import whole_pass
+from polytorch.data.sampling import Sample
 from polytorch.kernels.reference import Kernels
 from polytorch.solvers.problem import Problem
 
 # 95% as efficient as least squares on normal noise, whose median absolute value is 0.6745 deviations.
 THRESHOLD_PER_MEDIAN = 1.345 / 0.6744897501960817
 LEAST_THRESHOLD = 1e-13  # of the targets' spread, for data that are mostly fitted exactly
-MEDIAN_ROWS = 2**21  # beyond this, the median is of evenly spaced rows
+MEDIAN_ROWS = 2**21  # beyond this, the median is of an even sample
 
 
 @whole_pass
 def estimate_threshold(problem: Problem, kernels: Kernels, weights: Tensor) -> Tensor:
     """(targets,), in scaled units, for the model's weights."""
-    spacing = -(-problem.survey.rows // MEDIAN_ROWS) | 1
-    own = []
+    rate, random, own = MEDIAN_ROWS / problem.survey.rows, np.random.default_rng(0), []
     for batch in problem.data.batches("estimating the scale"):
-        rows = batch[::spacing]
+        rows = Sample(batch).thinned(math.ceil(len(batch) * rate), random).rows
         residual = kernels.evaluate(rows.x, weights).sub_(problem.basis.scaled_targets(rows.y))
         own.append((residual.abs_(), None if rows.weight is None else rows.weight.contiguous()))
     sizes, counts = zip(*(part for parts in problem.data.workers.gather(own) for part in parts), strict=True)
@@ -40,8 +42,3 @@ def _weighted_median(values: Tensor, weight: Tensor) -> Tensor:
     below = weight[order].cumsum(1)
     middle = [torch.searchsorted(below, below[:, -1:] / 2, side=side) for side in ("left", "right")]
     return ordered.gather(1, torch.cat(middle, dim=1)).mean(1)
-
-
-def huber_loss(residual: Tensor, threshold: Tensor) -> Tensor:
-    inside = residual.abs().minimum(threshold)
-    return inside * (2 * residual.abs() - inside)

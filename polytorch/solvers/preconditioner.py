@@ -28,7 +28,7 @@ from polytorch.solvers.problem import Problem
 
 MANY_TERMS = 500
 SKETCHES = 4  # random weights per estimate of the leverages
-MAX_REDRAWS = 5
+MAX_SCANS = 5
 SCAN_ROWS = 2**18
 WELL_SUPPORTED = 32  # sampled rows to a direction
 PROBE_MARGIN = 4.0  # by which the lowest curvature on all rows may fall short of what the probe saw
@@ -79,7 +79,7 @@ class Preconditioning:
 
     def _completed(self, current: Preconditioner) -> Preconditioner:
         """Test on all rows the directions that a sample lacks. If they are real, descent cannot tell."""
-        for _ in range(MAX_REDRAWS):
+        for _ in range(MAX_SCANS):
             if current.factor.rank == self._problem.size:
                 return current
             total, sample = self._scan(self._sketched_leverage(current.factor))
@@ -134,7 +134,7 @@ class Preconditioning:
         for dtype, error in attempts:
             if factor := cholesky(self._gram(rows, dtype), error):
                 return factor
-        return Spectral(objective.triangle(rows))
+        return Spectral(objective.triangle(rows), problem.rank_cutoff)
 
     def _gram(self, rows: Rows, dtype: torch.dtype) -> Tensor:
         objective, size = self._objective, self._problem.size

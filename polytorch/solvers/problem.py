@@ -16,10 +16,12 @@ from torch import Tensor
 from polytorch.data.dataset import Dataset
 from polytorch.data.strays import Coverage
 from polytorch.data.survey import Survey
+from polytorch.errors import InputError
 from polytorch.kernels.basis import Basis
 from polytorch.model.powers import to_powers
+from polytorch.model.scaling import target_figures
 from polytorch.settings import FitSettings
-from polytorch.solvers.factor import Factor, refuse_unfactorable
+from polytorch.solvers.factor import RANK_CUTOFF, Factor, refuse_unfactorable
 
 Status = Literal["converged", "precision-limited", "out of epochs", "stopped early"]
 
@@ -36,14 +38,36 @@ class Problem:
         self.device = basis.device
         self.size = len(basis.terms) - (not intercept)
         self.targets = len(survey.targets.mean)
-        spread = (
-            survey.targets.deviation if intercept else survey.targets.deviation.hypot(survey.targets.mean)
-        )
-        # The loss of a model with no inputs, in scaled units.
-        self.total_squares = (spread / basis.scales.target_scale).square() * survey.total_weight
+        if not self.size:
+            raise InputError("with no intercept there is no term to fit: the degree or every input is zero")
+
+        def squares(robust: bool) -> Tensor:
+            spread = target_figures(survey, intercept, robust)[1]
+            return (spread / basis.scales.target_scale).square() * survey.total_weight
+
+        # The loss of a model with no inputs, in scaled units; and the same but for any outliers.
+        self.total_squares = squares(robust=False)
+        self.typical_squares = squares(robust=True) if self.robust else self.total_squares
+        if settings.scaling == "none":  # a constant target has no spread to measure rounding against
+            constant = survey.targets.mean.square() * survey.total_weight
+            self.typical_squares = self.typical_squares.where(self.typical_squares > 0, constant)
         self._tie = None if intercept else self._tie_to_origin(nested=settings.degree == "auto")
         # (size, rows): rows to append to the design, with targets of zero.
         self.penalty = self._penalty_rows(l2) if l2 else None
+
+    @property
+    def rank_cutoff(self) -> float:
+        """Above the singular values that rounding can fake, in long sums and where whitening cancels."""
+        mixing = self.basis.scales.mixing
+        cancelled = float(mixing.abs().sum(1).max()) * self.basis.terms.degree if mixing.numel() else 0
+        return RANK_CUTOFF * max(1, min(math.sqrt(self.survey.rows) / 20, 10), min(cancelled / 10, 1_000))
+
+    def residual_length(self, loss: Tensor, threshold: Tensor | None) -> Tensor:
+        """From a summed loss. Under Huber's, outliers count as no larger than the threshold."""
+        length = loss.sqrt()
+        return (
+            length if threshold is None else length.minimum(threshold * math.sqrt(self.survey.total_weight))
+        )
 
     def expand(self, free: Tensor) -> Tensor:
         """The model's weights for these free ones."""

@@ -81,7 +81,7 @@ def _line_search(
         along = _dot(direction, slope.gradient)
         if along < 0.9 * steepness:
             short = length
-        elif along > 0 and not objective.value(slope, trial) <= loss * (1 + 1e-14):
+        elif along > -steepness or (along > 0 and not objective.value(slope, trial) <= loss * (1 + 1e-14)):
             long = length
         else:
             break
