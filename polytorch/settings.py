@@ -103,7 +103,7 @@ class TrainSettings(Settings):
     """`huber` limits the pull of outlying targets."""
     l2: float = Field(default=0.0, ge=0)
     """A ridge penalty on the coefficients of the standardised inputs' powers, added to the mean loss."""
-    tolerance: float | None = Field(default=None, ge=1e-8)
+    tolerance: float | None = Field(default=None, gt=0)
     """The gap to stop at: 1e-6 for `conjugate`, 0.1 for `sgd` and `adam`."""
     epochs: int | None = Field(default=None, ge=1)
     """The most training passes: 200 for `conjugate` (2,000 with `huber`), 10 for `sgd` and `adam`."""

@@ -6,6 +6,7 @@ from polytorch.errors import ConvergenceWarning, RankWarning, warn
 from polytorch.kernels.terms import count_terms
 from polytorch.model.polynomial import Polynomial, asked_limits
 from polytorch.result import Result
+from polytorch.solvers.accuracy import LEAST_GAP
 
 
 def notes_on_terms(model: Polynomial, schema: Schema) -> list[str]:
@@ -43,6 +44,8 @@ def _shortfall(result: Result) -> str | None:
     if result.status == "precision-limited":
         if settings.precision == "float32":
             advice = "use precision: auto, or raise tolerance"
+        elif tolerance < 5 * LEAST_GAP:
+            advice = f"raise tolerance to {5 * LEAST_GAP:g} or more"
         elif settings.scaling != "orthonormal":
             advice = "use scaling: orthonormal"
         else:
