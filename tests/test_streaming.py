@@ -1,5 +1,7 @@
+import os
 import signal
 import tempfile
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 
 import polytorch
 from polytorch.data.files import table, text
+from polytorch.data.files.database import connect, fetch
 from polytorch.data.files.spill import Spill
 from tests import problems
 from tests.processes import launch, on_call
@@ -78,6 +81,13 @@ def test_parsed_rows_leave_no_file_after_a_kill():
     np.savetxt("rows.csv", np.random.default_rng(0).normal(size=(500, 2)), delimiter=",")
     assert launch("fit rows.csv --target -1", die_while_spilled) == [(-signal.SIGKILL, "1\n", "")]
     assert not list(Path("spill").iterdir())
+
+
+def test_ctrl_c_during_a_query_is_an_interruption():
+    database = connect()
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        fetch(database, ["sum(sin(range))"], "FROM range(10_000_000_000)")
 
 
 def test_an_output_folder_stands_for_its_only_name():

@@ -9,11 +9,13 @@ from torch import Tensor
 from polytorch.data.passes import whole_pass
 from polytorch.data.selection import Part
 from polytorch.kernels.reference import Kernels
+from polytorch.kernels.rows import Rows
 from polytorch.model.polynomial import Polynomial
 from polytorch.solvers.accuracy import gap_unit
 from polytorch.solvers.problem import Problem
+from polytorch.threads import in_parallel
 
-BATCH_VALUES = 2**20
+BATCH_VALUES = 2**18
 
 
 def predictor(model: Polynomial, problem: Problem, kernels: type[Kernels]) -> Callable[[Tensor], Tensor]:
@@ -29,12 +31,15 @@ def predictor(model: Polynomial, problem: Problem, kernels: type[Kernels]) -> Ca
 def measure_gap(
     problem: Problem, fitted: Callable[[Tensor], Tensor], exact: Callable[[Tensor], Tensor]
 ) -> float:
-    sums = problem.total_squares.new_zeros(2, problem.targets)
-    for rows in problem.data.batches("checking", _batch_rows(problem.targets, problem.device)):
-        optimal = exact(rows.x)
-        for total, other in zip(sums, (fitted(rows.x), problem.basis.scaled_targets(rows.y)), strict=True):
-            squares = other.sub_(optimal).square_()
-            total += squares.sum(0) if rows.weight is None else rows.weight @ squares
+    def squares(rows: Rows) -> Tensor:
+        both = (
+            torch.stack([fitted(rows.x), problem.basis.scaled_targets(rows.y)]).sub_(exact(rows.x)).square_()
+        )
+        return both.sum(1) if rows.weight is None else rows.weight @ both
+
+    batches = problem.data.batches("checking", _batch_rows(problem.targets, problem.device))
+    parts = in_parallel(squares, batches) if problem.device.type == "cpu" else map(squares, batches)
+    sums = sum(parts, problem.total_squares.new_zeros(2, problem.targets))
     distance, residual = problem.data.workers.sum(sums).sqrt()
     return float((distance / gap_unit(problem, residual)).max())
 
@@ -54,4 +59,4 @@ def _squared_errors(part: Part, backend: Kernels, weights: Tensor) -> Tensor:
 
 
 def _batch_rows(targets: int, device: torch.device) -> int:
-    return max(BATCH_VALUES * (32 if device.type == "cuda" else 1) // targets, 1)
+    return max(BATCH_VALUES * (128 if device.type == "cuda" else 1) // targets, 1)

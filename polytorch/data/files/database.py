@@ -39,6 +39,10 @@ def fetch(database: duckdb.DuckDBPyConnection, expressions: Sequence[str], rest:
     chosen = ", ".join(f'{expression} AS "#{index}"' for index, expression in enumerate(expressions))
     with database.cursor() as cursor:
         cursor.execute("SET enable_progress_bar = false")
-        return [
-            np.asanyarray(each) for each in cursor.execute(f"SELECT {chosen} {rest}").fetchnumpy().values()
-        ]
+        try:
+            columns = cursor.execute(f"SELECT {chosen} {rest}").fetchnumpy()
+        except RuntimeError as error:
+            if str(error) == "Query interrupted":  # DuckDB's word for Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
+        return [np.asanyarray(each) for each in columns.values()]
