@@ -1,6 +1,6 @@
 """Times whole commands on large data, each with its accuracy and its peak resident memory (Linux).
 
-python scripts/benchmark_large.py             # all of them: about ten minutes, and 5 GB in TMPDIR
+python scripts/benchmark_large.py             # all of them: about twenty minutes, and 4 GB in TMPDIR
 python scripts/benchmark_large.py csv workers --scale 0.1
 """
 
@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 REPEATS = 3
+CSV_SHAPES = [(1, 10), (2, 4), (4, 3)]  # inputs and degree
 POLYTORCH = ["-m", "polytorch"]
 PEER = """
 import json, sys
@@ -64,14 +65,13 @@ def timed(*arguments: object, **environment: str) -> Timing:
 
 
 def race(repeats: int, **commands: Callable[[], Timing]) -> None:
-    """The median of each command, run in turns, and how many times faster the first is than the last."""
+    """The median of each command, run in turns, and how many times faster it is than the last."""
     rounds = [[command() for command in commands.values()] for _ in range(repeats)]
-    medians = []
+    slowest = statistics.median_low(timings[-1].seconds for timings in rounds)
     for name, timings in zip(commands, zip(*rounds, strict=True), strict=True):
-        medians.append(statistics.median_low(timings))
+        median = statistics.median_low(timings)
         spread = f"{min(timings).seconds:.2f} to {max(timings).seconds:.2f} s"
-        print(f"  {name:<14}{medians[-1]} ({spread})")
-    print(f"  {medians[-1].seconds / medians[0].seconds:.2f}× faster")
+        print(f"  {name:<10}{slowest / median.seconds:5.2f}× {median} ({spread})")
 
 
 def write_rows(path: Path, rows: int, inputs: int, options: str) -> None:
@@ -106,32 +106,38 @@ def billion(folder: Path, scale: float) -> None:
 
 
 def parquet(folder: Path, scale: float) -> None:
-    rows, parts = int(6e7 * scale), folder / "parts"
+    rows, parts = int(4.5e7 * scale), folder / "parts"
     write_rows(parts, rows, 8, "FORMAT parquet, FILE_SIZE_BYTES '500MB'")
     gigabytes = sum(file.stat().st_size for file in parts.iterdir()) / 1e9
     print(f"{rows:,} rows in {gigabytes:.1f} GB of Parquet, 8 inputs, degree 3\n ", fit(parts, 3, "--check"))
 
 
 def workers(folder: Path, scale: float) -> None:
-    command = synthetic(folder, 6e7 * scale, 8, 4)
+    rows = int(1e8 * scale)
+    command = [*synthetic(folder, rows, 8, 4), "check=false"]
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     single = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     race(
         1,
-        two=lambda: timed(*torchrun.split(), *command, "check=false", **single),
-        one=lambda: timed(*command, "check=false", **single),
+        two=lambda: timed(*torchrun.split(), *command, **single),
+        one=lambda: timed(*command, **single),
     )
 
 
 def csv(folder: Path, scale: float) -> None:
     rows, file = int(1e7 * scale), folder / "rows.csv"
-    for inputs, degree in ((1, 10), (2, 4), (4, 3)):
+    for inputs, degree in CSV_SHAPES:
         write_rows(file, rows, inputs, "HEADER")
         print(f"{rows:,} rows in {file.stat().st_size / 1e6:.0f} MB of CSV, {inputs} inputs, degree {degree}")
         fit(file, degree)  # compiles, if the cache is cold
-        race(REPEATS, polytorch=partial(fit, file, degree), sklearn=partial(timed, "-c", PEER, file, degree))
+        race(
+            REPEATS,
+            checked=partial(fit, file, degree),
+            unchecked=partial(fit, file, degree, "--no-check"),
+            sklearn=partial(timed, "-c", PEER, file, degree),
+        )
 
 
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (billion, parquet, workers, csv)}
