@@ -1,6 +1,6 @@
 """Times whole `polytorch.fit` calls beside other solvers, in one run, with the accuracy of each.
 
-python scripts/benchmark.py                   # every workload, about five minutes
+python scripts/benchmark.py                   # every workload, about ten minutes
 python scripts/benchmark.py curve --scale 0.1
 """
 

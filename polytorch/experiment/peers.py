@@ -113,6 +113,7 @@ def fit_normal_equations(
     """AᵀA summed over chunks. With `threads`, each takes its own chunks and BLAS runs on one."""
     terms = math.comb(x.shape[1] + degree, degree)
     size = chunk or (min(max(2**18 // terms, 2048), 32_768) if terms < 1000 else 8192)
+    multiply = np.dot if terms < 1000 else np.matmul  # `matmul` keeps the GIL for a small result
 
     def products(starts: range) -> Array:
         total, buffer = np.zeros((terms + 1, terms + 1)), np.empty((terms + 1, min(size, len(x))))
@@ -120,7 +121,7 @@ def fit_normal_equations(
             augmented = buffer[:, : len(x) - start]
             monomials(x[start : start + size], degree, augmented)
             augmented[-1] = y[start : start + size]
-            total += np.dot(augmented, augmented.T)  # unlike `@`, it releases the GIL for a small result
+            total += multiply(augmented, augmented.T)
         return total
 
     starts = range(0, len(x), size)
