@@ -27,7 +27,7 @@ class Answer(NamedTuple):
 
 
 def independent_terms(x, degree):
-    """The terms that earlier ones do not span, found exactly: floats are rationals, so work modulo a prime."""
+    """The terms that earlier ones do not span, found exactly by treating floats as residues of a prime."""
     prime = 2**31 - 1  # for which 2³¹ is 1
     mantissa, exponent = np.frexp(x)
     values = (mantissa * 2.0**53).astype(np.int64) % prime * 2 ** (exponent.astype(np.int64) % 31) % prime
