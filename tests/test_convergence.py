@@ -64,6 +64,13 @@ def test_high_degrees_on_far_tails(kind, rows):
     assert check(*problems.make(kind, 2, rows, 1), degree=10)[0].converged
 
 
+def test_a_dependence_broken_in_two_rows_at_a_high_degree():
+    x, y = problems.make(problems.miscounted, 1050, 5_000, 2)
+    result, answer = check(x, y, 7)
+    assert result.rank == answer.rank
+    assert answer.gap(result.predict(x), y) < 1e-8
+
+
 def test_weights_that_span_many_orders():
     x, y = problems.make(problems.uniform, 3, 60_000, 2)
     weight = np.random.default_rng(3).lognormal(sigma=4, size=len(y))

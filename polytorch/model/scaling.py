@@ -16,6 +16,7 @@ FEW_TERMS = 32  # so few that descent always takes a preconditioner
 ROUGH_ROWS = 4_096  # enough for a scaling that a preconditioner will follow
 WHITEN_ABOVE = 1.5  # the condition number of the standardised inputs
 DEPENDENT_BELOW = 1e-9  # the part of an input that the earlier ones do not explain
+FEW_ROWS = 30
 ORTHONORMAL_WITHIN = 1e-8
 
 
@@ -107,9 +108,11 @@ def _whitening(u: Tensor, weight: Tensor, terms: Terms) -> Tensor | None:
     lowest, highest = torch.linalg.eigvalsh(covariance / deviation / deviation[:, None])[[0, -1]].tolist()
     if highest <= WHITEN_ABOVE**2 * lowest:
         return None
-    factor = torch.linalg.qr(centred.T, mode="r").R
+    residuals, factor = torch.linalg.qr(centred.T)
     unexplained = factor.diagonal().abs() / deviation[: len(factor)]
-    free = (unexplained > DEPENDENT_BELOW).nonzero()[:, 0]  # the others would turn into pure rounding error
+    # An input that the earlier ones explain exactly, in all rows or all but a few, would turn into rounding.
+    in_few_rows = residuals.square_().square_().sum(0) > max(1 / FEW_ROWS, 10 / len(residuals))
+    free = ((unexplained > DEPENDENT_BELOW) & ~(in_few_rows & (unexplained < 0.1))).nonzero()[:, 0]
     factor = torch.linalg.qr(factor[:, free], mode="r").R
     columns = torch.tensor(mixable, device=u.device)[free]
     mixing = torch.eye(len(u), dtype=u.dtype, device=u.device)
