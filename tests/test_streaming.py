@@ -85,9 +85,13 @@ def test_parsed_rows_leave_no_file_after_a_kill():
 
 def test_ctrl_c_during_a_query_is_an_interruption():
     database = connect()
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        fetch(database, ["sum(sin(range))"], "FROM range(10_000_000_000)")
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fetch(database, ["sum(sin(range))"], "FROM range(500_000_000)")
+    finally:
+        signal.signal(signal.SIGINT, inherited)
 
 
 def test_an_output_folder_stands_for_its_only_name():
