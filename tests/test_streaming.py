@@ -86,10 +86,10 @@ def test_parsed_rows_leave_no_file_after_a_kill():
 def test_ctrl_c_during_a_query_is_an_interruption():
     database = connect()
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
         with pytest.raises(KeyboardInterrupt):
-            fetch(database, ["sum(sin(range))"], "FROM range(500_000_000)")
+            fetch(database, ["sum(sin(range))"], "FROM range(100_000_000)")
     finally:
         signal.signal(signal.SIGINT, inherited)
 
