@@ -49,9 +49,8 @@ class Settings(BaseModel):
         known = list(cls.dotted_keys())
         faults = error.errors()
         fault = next((each for each in faults if each["type"] == "extra_forbidden"), None)
-        fault = fault or max(
-            faults, key=lambda each: len(each["loc"])
-        )  # of a union, the member that got furthest
+        # Of a union's members, the one that got furthest explains best.
+        fault = fault or max(faults, key=lambda each: len(each["loc"]))
         path = [str(part) for part in fault["loc"]]
         if fault["type"] == "extra_forbidden":
             return f"unknown setting {'.'.join(path)!r}; did you mean {_nearest(path, known)!r}?"

@@ -57,7 +57,7 @@ class Conjugate:
                 break
             self.preconditioner = self._builder.redrawn(self.preconditioner)
             self._redraws -= 1
-            far = reading.distance > math.sqrt(self._problem.size / self.preconditioner.rows)
+            far = reading.distance > self._noise(self.preconditioner.rows)
             weights = self._warm_up(torch.zeros_like(weights), by_leverage=True) if far else point.weights
         weights = point.weights
         if self._steered and self.preconditioner.exact and stop == "converged":
@@ -112,7 +112,7 @@ class Conjugate:
             batches = [sample.thinned(small, self._random)] + ([] if with_head else batches)
         for batch in batches:
             weights = self._on_sample(batch, weights, gauge)
-        return self._on_head(weights, gauge, self._noise(batches[-1])) if with_head else weights
+        return self._on_head(weights, gauge, self._noise(len(batches[-1]))) if with_head else weights
 
     def _on_sample(self, sample: Sample, weights: Tensor, gauge: Gauge) -> Tensor:
         rows, self._dtype = sample.weighted, self._objective.final_dtype
@@ -126,12 +126,13 @@ class Conjugate:
             middle = rows.y.median(0).values
             rows = Rows(rows.x, rows.y.double().clamp(middle - reach, middle + reach), rows.weight)
         slope_at = partial(self._objective.on_sample, rows, dtype=self._dtype)
+        noise = self._noise(len(sample))
         for point in islice(
             conjugate_points(slope_at, weights, self.preconditioner.factor.solve), WARM_UP_STEPS
         ):
-            if (reading := self._visit(point, gauge, len(sample))).distance < self._noise(sample):
+            if (reading := self._visit(point, gauge, len(sample))).distance < noise:
                 break
-        self._choose_dtype(reading, self._noise(sample))
+        self._choose_dtype(reading, noise)
         return point.weights if math.isfinite(reading.distance) else weights
 
     def _on_head(self, weights: Tensor, gauge: Gauge, noise: float) -> Tensor:
@@ -145,9 +146,9 @@ class Conjugate:
         # On sorted rows the step is far longer than the sample's noise can explain, and is not taken.
         return weights - newton if reading.distance < 3 * noise else weights
 
-    def _noise(self, sample: Sample) -> float:
-        """About the gap of the sample's own optimum."""
-        return math.sqrt(self._problem.size / len(sample))
+    def _noise(self, rows: int) -> float:
+        """About the gap of the optimum of a sample of this many rows."""
+        return math.sqrt(self._problem.size / rows)
 
     def _visit(self, point: Point, gauge: Gauge, batch_rows: int | None = None) -> Reading:
         """Read the gauge at a point and record it. The batch is every row unless its size is given."""
