@@ -24,6 +24,7 @@ from torch import Tensor
 
 import polytorch
 from polytorch.errors import ConvergenceWarning
+from polytorch.experiment.peers import fill_monomials
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.rows import Rows
 
@@ -82,16 +83,9 @@ def timed(work: Callable[[], Any], device: torch.device, repeats: int) -> tuple[
 
 
 def monomials(x: Tensor, degree: int, spare: int = 0) -> Tensor:
-    """At one multiplication and one write per value, with `spare` rows left over at the end."""
-    inputs = x.shape[1]
-    out = x.new_empty(math.comb(inputs + degree, degree) + spare, len(x), dtype=torch.float64)
-    out[0], out[1 : inputs + 1] = 1, x.T
-    starts, stop = list(range(1, inputs + 1)), inputs + 1
-    for _ in range(degree - 1):
-        end = stop
-        for column, start in enumerate(starts):
-            starts[column], stop = stop, stop + end - start
-            torch.mul(out[start:end], out[1 + column], out=out[starts[column] : stop])
+    """With `spare` rows left over at the end."""
+    out = x.new_empty(math.comb(x.shape[1] + degree, degree) + spare, len(x), dtype=torch.float64)
+    fill_monomials(out, x, degree, torch.mul)
     return out
 
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,10 +33,16 @@ class Peer:
         return 8 * terms * (self.copies * rows + 4 * terms)
 
 
-def monomials(x: Array, degree: int, out: Array | None = None) -> Array:
-    """(terms, rows): every product of powers, at one multiplication per value and few calls."""
+def monomials(x: Array, degree: int) -> Array:
+    """(terms, rows): every product of powers."""
+    out = np.empty((math.comb(x.shape[1] + degree, degree), len(x)))
+    fill_monomials(out, x, degree)
+    return out
+
+
+def fill_monomials(out: Any, x: Any, degree: int, multiply: Callable[..., Any] = np.multiply) -> None:
+    """Into the first rows of `out`, at one multiplication per value. Tensors need `torch.mul`."""
     inputs = x.shape[1]
-    out = np.empty((math.comb(inputs + degree, degree), len(x))) if out is None else out
     out[0] = 1
     if degree:
         out[1 : inputs + 1] = x.T
@@ -44,8 +51,7 @@ def monomials(x: Array, degree: int, out: Array | None = None) -> Array:
         end = stop
         for column, start in enumerate(starts):
             starts[column], stop = stop, stop + end - start
-            np.multiply(out[start:end], out[1 + column], out=out[starts[column] : stop])
-    return out
+            multiply(out[start:end], out[1 + column], out=out[starts[column] : stop])
 
 
 def _predictor(weights: Array, degree: int) -> Predict:
@@ -119,7 +125,7 @@ def fit_normal_equations(
         total, buffer = np.zeros((terms + 1, terms + 1)), np.empty((terms + 1, min(size, len(x))))
         for start in starts:
             augmented = buffer[:, : len(x) - start]
-            monomials(x[start : start + size], degree, augmented)
+            fill_monomials(augmented, x[start : start + size], degree)
             augmented[-1] = y[start : start + size]
             total += multiply(augmented, augmented.T)
         return total
