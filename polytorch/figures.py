@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from polytorch.analysis.targets import PerTarget
 from polytorch.solvers.monitor import Step
 from polytorch.solvers.problem import Status
-
-PerTarget = float | list[float]
-"""A number for one target, and a list for several."""
 
 
 @dataclass(kw_only=True, repr=False, eq=False)

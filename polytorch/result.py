@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from pydantic_core import to_jsonable_python
 
 from polytorch import prediction
 from polytorch.analysis.equation import Equation, Expansion, expand, label, term_name
@@ -14,14 +15,16 @@ from polytorch.analysis.evidence import AUTO_TERMS, Evidence, obstacle
 from polytorch.analysis.export.code import c_code, python_code
 from polytorch.analysis.export.latex import latex
 from polytorch.analysis.export.series import to_numpy
-from polytorch.analysis.inference import FTest, Inference, IntervalKind, per_target
+from polytorch.analysis.inference import FTest, Inference, IntervalKind
+from polytorch.analysis.targets import PerTarget, per_target
 from polytorch.data.schema import Schema
-from polytorch.description import describe
 from polytorch.errors import InputError
-from polytorch.figures import Figures, PerTarget
+from polytorch.figures import Figures
 from polytorch.model.polynomial import Polynomial
+from polytorch.report.description import describe
+from polytorch.report.summary import Summary, summarise
+from polytorch.report.text import ShownInFull
 from polytorch.settings import FitSettings
-from polytorch.summary import Summary, summarise
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,7 +34,7 @@ ExportFormat = Literal["python", "c", "latex"]
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class Result(Figures):
+class Result(Figures, ShownInFull):
     """A fitted model with its figures. It keeps no reference to the data."""
 
     model: Polynomial
@@ -175,28 +178,25 @@ class Result(Figures):
         variables = [label(column) for column in self.schema.inputs]
         figures = {each.name: getattr(self, each.name) for each in fields(Figures) if each.name != "history"}
         errors = {} if self._no_inference() else self.standard_errors()
-        return _finite(
+        coefficients = [
             {
-                "run": self.run and str(self.run),
-                "degree": self.degree,
-                "terms": self.terms,
-                "converged": self.converged,
+                "term": term_name(np.array(powers), variables),
+                "powers": powers,
+                "value": value,
+                "standard_error": errors.get(powers),
             }
-            | figures
-            | {
-                "inputs": variables,
-                "targets": [label(column) for column in self.schema.targets],
-                "coefficients": [
-                    {
-                        "term": term_name(np.array(powers), variables),
-                        "powers": list(powers),
-                        "value": value,
-                        "standard_error": errors.get(powers),
-                    }
-                    for powers, value in self.coefficients().items()
-                ],
-            }
-        )
+            for powers, value in self.coefficients().items()
+        ]
+        values = {
+            "degree": self.degree,
+            "terms": self.terms,
+            "converged": self.converged,
+            **figures,
+            "inputs": variables,
+            "targets": [label(column) for column in self.schema.targets],
+            "coefficients": coefficients,
+        }
+        return {"run": self.run and str(self.run)} | to_jsonable_python(values, inf_nan_mode="null")
 
     def __str__(self) -> str:
         return describe(self)
@@ -265,12 +265,3 @@ class _Derived:
     state: bytes
     expansion: Expansion
     inference: Inference | None = None
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no infinity and no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_finite(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

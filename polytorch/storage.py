@@ -10,11 +10,12 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from polytorch.analysis.evidence import Evidence
 from polytorch.atomic import write_atomically
-from polytorch.data.schema import Column, Schema
+from polytorch.data.schema import Schema
 from polytorch.errors import InputError
 from polytorch.figures import Figures
 from polytorch.kernels.basis import Scales
@@ -108,9 +109,13 @@ def read_header(file: Path) -> dict[str, str]:
         return {}
 
 
+def numbered_folders(home: Path) -> list[Path]:
+    """From the first run to the latest."""
+    return sorted((each for each in home.glob("*") if each.name.isdecimal()), key=lambda each: int(each.name))
+
+
 def _find(path: Path) -> Path | None:
-    numbered = [each for each in path.glob("*") if each.name.isdecimal()]
-    folders = [path, *sorted(numbered, key=lambda each: -int(each.name))]
+    folders = [path, *reversed(numbered_folders(path))]
     return next(filter(Path.is_file, [path, *(folder / MODEL_FILE for folder in folders)]), None)
 
 
@@ -146,18 +151,11 @@ def _restore(saved: dict[str, Any], tensors: dict[str, Tensor], run: Path | None
         scales = Scales(*(parts.pop(name) for name in Scales._fields))
         evidence = Evidence(scales, **parts)
 
-    # JSON has neither tuples nor integer keys.
-    schema, figures = saved["schema"], saved["figures"]
-    for name in ("missing_values", "unused"):
-        schema[name] = tuple(schema.get(name, ()))
-    for side in ("inputs", "targets"):
-        schema[side] = tuple(Column(**column) for column in schema[side])
-    for name in ("degree_errors", "degree_error_spreads"):
+    schema, figures = TypeAdapter(Schema).validate_python(saved["schema"]), saved["figures"]
+    for name in ("degree_errors", "degree_error_spreads"):  # JSON has no integer keys
         figures[name] = {int(degree): value for degree, value in figures[name].items()}
     settings = FitSettings.parse(saved["settings"])
-    return Result(
-        model=model, schema=Schema(**schema), settings=settings, run=run, evidence=evidence, **figures
-    )
+    return Result(model=model, schema=schema, settings=settings, run=run, evidence=evidence, **figures)
 
 
 def digest(tensors: dict[str, Tensor], text: str) -> str:

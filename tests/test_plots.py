@@ -15,7 +15,7 @@ from scipy import stats
 import polytorch
 from polytorch.errors import InputError, PolytorchWarning
 from polytorch.kernels.rows import Rows
-from polytorch.report.comparison import comparison_figure
+from polytorch.report.comparison.figure import comparison_figure
 from polytorch.report.pictures import PictureSaver, pictures, plot
 from polytorch.report.scene import DRAWN_ROWS
 
@@ -244,6 +244,11 @@ def test_categories_draw_labelled_bars():
     axes = titled(figure, "Training RMSE")
     assert [bar.get_width() for bar in axes.patches] == pytest.approx([0.5, 1, 0])
     assert {"descent", "2.5", "numpy", "5", "=bad", "✖ diverged"} <= set(texts(axes))
+
+
+def test_keys_that_end_alike_are_named_in_full():
+    trials = [trial({"model.degree": k, "data.synthetic.degree": 5 - k}, 1.0) for k in (1, 2)]
+    assert "model.degree 1, data.synthetic.degree 4" in texts(compared(trials, list(trials[0]["settings"])))
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def hyperparameters(events):
 def logged(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("events")
     settings = FitSettings.parse({"degree": 5, "validation": 0.2, "check": True, "optimizer": request.param})
-    logger = TensorBoardLogger(folder, {"model.degree": 5, "data": {"inputs": ["a"], "path": Path("a.csv")}})
+    logger = TensorBoardLogger(folder, {"model.degree": 5, "data.inputs": ["a"], "data.path": Path("a.csv")})
     return fit_source(as_source(X, Y), settings, logger), read(folder)
 
 

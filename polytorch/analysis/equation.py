@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from polytorch.data.schema import Column, Schema
+from polytorch.data.source import CPU
 from polytorch.errors import InputError
 from polytorch.model.polynomial import Polynomial
 from polytorch.model.powers import exact_coefficients
 
 Array = NDArray[np.float64]
 
-CPU = torch.device("cpu")
 # These three are in units of the target's spread.
 SHIFT_ABOVE = 1e6  # terms this large cancel, so the equation shifts its variables
 UNFAITHFUL_ABOVE = 1e11  # float64 itself then loses the predictions' fifth digit

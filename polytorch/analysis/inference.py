@@ -6,10 +6,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from polytorch.analysis.equation import Array
 from polytorch.analysis.evidence import Evidence
+from polytorch.analysis.targets import PerTarget, per_target
 from polytorch.errors import InputError
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.reference import Kernels
@@ -18,7 +19,6 @@ from polytorch.kernels.terms import Terms
 from polytorch.model.powers import to_powers
 from polytorch.solvers.factor import Spectral, chunk_rows
 
-Array = NDArray[np.float64]
 IntervalKind = Literal["prediction", "confidence"]
 
 # What the data determine responds to a probe about as it does to `root`; anything else, 1e13 times more.
@@ -30,8 +30,8 @@ class FTest(NamedTuple):
 
     terms: int
     """How many independent terms are tested."""
-    f: float | list[float]
-    p: float | list[float]
+    f: PerTarget
+    p: PerTarget
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,11 +168,6 @@ class Inference:
     @cached_property
     def _basis(self) -> Basis:
         return Basis(self.terms, self.evidence.scales)
-
-
-def per_target(values: Array | Tensor) -> float | list[float]:
-    """A number for one target, and a list for several."""
-    return float(values[0]) if len(values) == 1 else values.tolist()
 
 
 def _lengths(rows: Array) -> Array:

@@ -1,7 +1,6 @@
 """`compare`: every trial of a sweep, each in a folder of its own, continued after an interruption."""
 
 import hashlib
-import io
 import json
 import shutil
 import sys
@@ -14,33 +13,21 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic_core import to_json
 
+from polytorch.analysis.targets import pooled
 from polytorch.atomic import write_atomically
 from polytorch.errors import ConvergenceWarning, DivergedError, InputError, PolytorchError, warn
-from polytorch.experiment.comparison import (
-    FIGURES,
-    MEASURES,
-    Comparison,
-    Record,
-    as_text,
-    pooled,
-    short_names,
-)
+from polytorch.experiment.comparison import Comparison
 from polytorch.experiment.config import CONFIG_FILE, Config, ConfigSource, data_files
-from polytorch.experiment.documents import write_document
-from polytorch.experiment.folders import (
-    LOCK_FILE,
-    METRICS_FILE,
-    claim_folder,
-    folder_name,
-    numbered_folders,
-    write_json,
-)
+from polytorch.experiment.documents import flattened, write_document
+from polytorch.experiment.folders import LOCK_FILE, METRICS_FILE, claim_folder, folder_name, write_json
 from polytorch.experiment.peer_trials import Skipped
 from polytorch.experiment.sweep import Sweep, Trial, TrialConfig, load_sweep
 from polytorch.experiment.tape import Tape
 from polytorch.experiment.workbench import Workbench, data_key
-from polytorch.report.comparison import comparison_figure
+from polytorch.report.comparison.figure import comparison_figure
+from polytorch.report.comparison.trials import FIGURES, MEASURES, Record, as_text, short_name
 from polytorch.report.tensorboard import TensorBoardLogger
+from polytorch.storage import numbered_folders
 
 FAILURES: dict[type[Exception], str] = {DivergedError: "diverged", Skipped: "skipped"}
 LONGEST_LABEL = 60  # characters, which take up to 4 bytes each of a file name's 255
@@ -105,9 +92,8 @@ def _held_folder(sweep: Sweep, fingerprint: str) -> Iterator[Path]:
 def _run_trials(sweep: Sweep, bench: Workbench, folder: Path) -> list[Record]:
     by_data: dict[str | None, list[Trial]] = {}
     for trial in sweep.trials:
-        by_data.setdefault(data_key(trial.config) if isinstance(trial.config, Config) else None, []).append(
-            trial
-        )
+        key = data_key(trial.config) if isinstance(trial.config, Config) else None
+        by_data.setdefault(key, []).append(trial)
     records: list[Record] = []
     count = len(sweep.trials)
     for trial in (trial for trials in by_data.values() for trial in trials):
@@ -123,10 +109,10 @@ def _run_trials(sweep: Sweep, bench: Workbench, folder: Path) -> list[Record]:
 
 def _label(trial: Trial, sweep: Sweep) -> str:
     keys = [key for key in trial.settings if key in sweep.swept or sweep.repeats > 1]
-    values = [
-        Path(str(trial.settings[key])).name if key == "data.path" else trial.settings[key] for key in keys
-    ]
-    return ",".join(f"{name}={as_text(value)}" for name, value in zip(short_names(keys), values, strict=True))
+    values = {key: trial.settings[key] for key in keys}
+    if "data.path" in values:
+        values["data.path"] = Path(str(values["data.path"])).name
+    return ",".join(f"{short_name(key, keys)}={as_text(value)}" for key, value in values.items())
 
 
 def _run_trial(trial: Trial, bench: Workbench, place: Path) -> None:
@@ -152,10 +138,10 @@ def _run_trial(trial: Trial, bench: Workbench, place: Path) -> None:
     if result is not None and isinstance(trial.config, Config):
         trial.config.save(place)
         replace(result, run=place).save(place)
-    with closing(TensorBoardLogger(place, trial.settings)) as logger:
+    with closing(TensorBoardLogger(place, flattened(trial.settings))) as logger:
         tape.replay(logger)
         settings = trial.config.fit_settings().model_dump() if isinstance(trial.config, Config) else {}
-        logger.conclude(settings, record["status"], {name: pooled(record, name) for name in MEASURES})
+        logger.conclude(settings, record["status"], {name: pooled(name, record[name]) for name in MEASURES})
     write_json(place / METRICS_FILE, record)
 
 
@@ -166,6 +152,4 @@ def _failure(error: Exception) -> Record:
 
 
 def _draw(records: list[Record], swept: list[str], file: Path) -> None:
-    image = io.BytesIO()
-    comparison_figure(records, swept).savefig(image, format="png")
-    write_atomically(file, image.getvalue())
+    write_atomically(file, comparison_figure(records, swept).png())

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from polytorch.atomic import write_atomically
+from polytorch.storage import numbered_folders
 
 METRICS_FILE = "metrics.json"
 LOCK_FILE = ".lock"
@@ -22,11 +23,6 @@ def folder_name(name: str) -> str:
 def home_of(output: str, name: str) -> Path:
     """The folder that holds every run of this name."""
     return Path(output).expanduser() / folder_name(name)
-
-
-def numbered_folders(home: Path) -> list[Path]:
-    """From the first run to the latest."""
-    return sorted((each for each in home.glob("*") if each.name.isdecimal()), key=lambda each: int(each.name))
 
 
 def claim_folder(home: Path) -> Path:

@@ -8,7 +8,7 @@ import math
 import struct
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.tensorboard.summary import custom_scalars
 
+from polytorch.analysis.targets import pooled
 from polytorch.errors import InputError
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.monitor import Logger, Step
@@ -35,6 +36,7 @@ LAYOUT = {
 }
 # This sorts after `fit/` among the charts, and before it in the HParams table, which opens with five metrics.
 FINAL = "fit-end/"
+FINAL_FIGURES = ("gap", "passes", "seconds", "rmse", "r2", "validation_rmse", "validation_r2")
 BINS = 30
 
 
@@ -45,7 +47,7 @@ class TensorBoardLogger(Logger):
     """
 
     def __init__(self, folder: Path, hyperparameters: Mapping[str, Any] | None = None) -> None:
-        self._folder, self._given = Path(folder), dict(_flattened(hyperparameters or {}))
+        self._folder, self._given = Path(folder), dict(hyperparameters or {})
         self._writer: RecordWriter | None = None
         self._reference: float | None = None
         self._latest: Step | None = None
@@ -84,7 +86,8 @@ class TensorBoardLogger(Logger):
     def finish(self, result: "Result", sample: Rows) -> None:
         from polytorch.report.pictures import pictures
 
-        self.conclude(result.settings.model_dump(), result.status, _final_figures(result))
+        figures = {name: pooled(name, getattr(result, name)) for name in FINAL_FIGURES}
+        self.conclude(result.settings.model_dump(), result.status, figures)
         for name, png in pictures(result, sample).items():
             width, height = struct.unpack(">II", png[16:24])
             image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=png)
@@ -107,10 +110,12 @@ class TensorBoardLogger(Logger):
     def _write_hyperparameters(self, settings: Mapping[str, Any], status: str) -> None:
         """Once only, as TensorBoard keeps the first that it reads."""
         repeated = {key.partition(".")[2] for key in self._given}  # `model.degree` stands for `degree`
-        own = {name: value for name, value in _flattened(settings) if name not in repeated}
+        own = {name: value for name, value in settings.items() if name not in repeated}
+        cells = {name: _table_cell(value) for name, value in (own | self._given | {"status": status}).items()}
         self._finished = True
-        # With no id, each row of the table is named after its run.
-        self._write(hparams_pb(own | self._given | {"status": status}, trial_id=""))
+        self._write(
+            hparams_pb(cells, trial_id="")
+        )  # with no id, each row of the table is named after its run
 
     def _write(self, summary: Summary) -> None:
         events = [Event(wall_time=time.time(), step=self._position, summary=summary)]
@@ -144,30 +149,11 @@ def _new_event_file(folder: Path) -> Path:
         ) from None
 
 
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, bool | float | str]]:
-    """Dotted keys, with values of the kinds that the HParams table holds."""
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-        elif isinstance(value, bool | int | float | str):
-            yield f"{prefix}{key}", value
-        else:
-            yield f"{prefix}{key}", "default" if value is None else str(value)
-
-
-def _final_figures(result: "Result") -> dict[str, float | None]:
-    """With several targets, the RMSE is over all of them and R² is their mean."""
-    figures = {"gap": result.gap, "passes": result.passes, "seconds": result.seconds}
-    for prefix, rmse, r2 in (
-        ("", result.rmse, result.r2),
-        ("validation_", result.validation_rmse, result.validation_r2),
-    ):
-        if rmse is not None and r2 is not None:
-            figures |= {
-                f"{prefix}rmse": math.sqrt(np.mean(np.square(rmse))),
-                f"{prefix}r2": float(np.mean(r2)),
-            }
-    return figures
+def _table_cell(value: Any) -> bool | float | str:
+    """Of a kind that the HParams table holds."""
+    if isinstance(value, bool | int | float | str):
+        return value
+    return "default" if value is None else str(value)
 
 
 def _scalars(values: Mapping[str, float | None]) -> list[Summary.Value]:

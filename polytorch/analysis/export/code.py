@@ -6,10 +6,10 @@ Columns' names appear only in line comments, quoted and escaped to printable ASC
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from polytorch.data.columns import UNITS, kind_of
 from polytorch.data.schema import Column, Schema, numbered
+from polytorch.data.source import CPU
 from polytorch.errors import InputError
 from polytorch.kernels.basis import Basis
 from polytorch.model.polynomial import Polynomial
@@ -90,7 +90,7 @@ def _legend(schema: Schema, dates_as: str | None) -> Iterator[str]:
 
 def _assignments(model: Polynomial, schema: Schema) -> Iterator[Assignment]:
     """The definition in `Scales`, with the gains folded into the weights. p1_2 is ψ[2] of input 1."""
-    basis = model.basis(torch.device("cpu"))
+    basis = model.basis(CPU)
     inputs, targets = _names(schema)
     yield from _features(
         basis, [f"log({x})" if c.log else x for x, c in zip(inputs, schema.inputs, strict=True)]

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.analysis.equation import CPU, Array, Equation, Expansion
+from polytorch.analysis.equation import Array, Equation, Expansion
+from polytorch.data.source import CPU
 from polytorch.model.polynomial import Polynomial
 from polytorch.model.powers import exact_coefficients
 

@@ -5,71 +5,73 @@ from functools import partial
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
+from polytorch.report.comparison.bars import bar_rows
+from polytorch.report.comparison.lines import line_rows
+from polytorch.report.comparison.looks import COSTS, ERRORS, Style, caption, key_in_words, styles
+from polytorch.report.comparison.trials import Entry, Record, gather, known_figures
 from polytorch.report.diagnostics import CLOCKS, MARKED_STEPS, Clock, series
-from polytorch.report.sheet import Row, compose, name_axis, scale_to_suit
-from polytorch.report.trial_lines import line_rows
-from polytorch.report.trial_marks import mark_rows
-from polytorch.report.trials import (
-    COSTS,
-    ERRORS,
-    Entry,
-    Style,
-    Trial,
-    gather,
-    known_figures,
-    numeric_key,
-    short,
-    styles,
-)
+from polytorch.report.sheet import Row, Sheet, compose, name_axis, scale_to_suit
 
 WIDTH = 13.0
-MOST_MARKS, MOST_CURVES, MOST_REASONS = 40, 12, 4
+MOST_BARS, MOST_CURVES, MOST_REASONS = 40, 12, 4
 LOWEST_GAP = 1e-8  # curves go on below this, but it would flatten those that do not
 
-Curves = dict[str, tuple[Entry, Style]]  # by name
+Curves = dict[str, tuple[Entry, Style]]  # by caption
 
 
-def comparison_figure(trials: list[Trial], swept: list[str]) -> Figure:
+def comparison_figure(trials: list[Record], swept: list[str]) -> Sheet:
     """Lines over a numeric swept key, or else labelled bars; and below them, learning curves.
 
     Args:
         trials: each has `settings` and `status`, and may have a `reason` for its failure, a `history`, and
-            any of the figures in `trials.ERRORS` and `trials.COSTS`.
+            any of the figures in `ERRORS` and `COSTS`.
         swept: the keys of `settings` that vary. Trials that agree in these are repeats.
     """
     entries = gather(trials, swept)
     keys = [key for key in swept if len({repr(entry.values[key]) for entry in entries}) > 1] or swept
     notes = _notes(entries, keys)
-    across = numeric_key(entries, keys)
+    across = _numeric_key(entries, keys)
     others = [key for key in keys if key != across]
     drawable = known_figures(entries, ERRORS) and known_figures(entries, COSTS)
     if across is not None and drawable and len(styles(entries, others)) <= MOST_CURVES:
         rows = line_rows(entries, across, others) + _learning_rows(_curves_along(entries, across, others))
     else:
-        if len(entries) > MOST_MARKS:
-            notes.append(f"These are the {MOST_MARKS} of {len(entries)} combinations with the lowest error.")
+        if len(entries) > MOST_BARS:
+            notes.append(f"These are the {MOST_BARS} of {len(entries)} combinations with the lowest error.")
             errors = known_figures(entries, ERRORS)
             figure = "validation_rmse" if "validation_rmse" in errors else "rmse"
-            best = np.argsort([entry.spread(figure)[1] for entry in entries], kind="stable")[:MOST_MARKS]
+            best = np.argsort([entry.mean(figure) for entry in entries], kind="stable")[:MOST_BARS]
             entries = [entries[at] for at in best]
         looks = styles(entries, keys)
-        curves = {entry.name(keys): (entry, looks[entry.name(keys)]) for entry in entries if entry.history}
-        rows = mark_rows(entries, keys) + _learning_rows(curves)
-    return compose(f"{len(trials):,} trials, by {', '.join(map(short, keys))}", rows, notes, WIDTH)
+        curves = {
+            caption(entry, keys): (entry, looks[caption(entry, keys)]) for entry in entries if entry.history
+        }
+        rows = bar_rows(entries, keys) + _learning_rows(curves)
+    varied = ", ".join(key_in_words(entries[0], key) for key in keys)
+    return compose(f"{len(trials):,} trials, by {varied}", rows, notes, WIDTH)
+
+
+def _numeric_key(entries: list[Entry], keys: list[str]) -> str | None:
+    """The key to draw lines over: of those with three or more values, all numbers, the one with most."""
+    counts = {
+        key: len({entry.values[key] for entry in entries})
+        for key in keys
+        if key != "seed" and all(type(entry.values[key]) in (int, float) for entry in entries)
+    }
+    return max((key for key in counts if counts[key] > 2), key=counts.__getitem__, default=None)
 
 
 def _curves_along(entries: list[Entry], across: str, others: list[str]) -> Curves:
     """Where one line has histories, a shade for each of its points. Where several do, the last of each."""
     learnt = sorted((entry for entry in entries if entry.history), key=lambda entry: entry.values[across])
-    last = {entry.name(others): entry for entry in learnt}
+    last = {caption(entry, others): entry for entry in learnt}
     if len(last) > 1:
         looks = styles(entries, others)
-        return {entry.name([*others, across]): (entry, looks[name]) for name, entry in last.items()}
+        return {caption(entry, [*others, across]): (entry, looks[name]) for name, entry in last.items()}
     shades = colormaps["viridis"](np.linspace(0.88, 0, len(learnt)))
     return {
-        entry.name([*others, across]): (entry, {"color": shade, "marker": "o"})
+        caption(entry, [*others, across]): (entry, {"color": shade, "marker": "o"})
         for entry, shade in zip(learnt, shades, strict=True)
     }
 
@@ -103,7 +105,7 @@ def _learning(curves: Curves, key: str, clock: Clock, axes: Axes) -> None:
 
 def _notes(entries: list[Entry], keys: list[str]) -> list[str]:
     failed = [entry for entry in entries if entry.failures]
-    notes = [f"✖ {entry.name(keys)}: {entry.failures[0]['reason']}" for entry in failed[:MOST_REASONS]]
+    notes = [f"✖ {caption(entry, keys)}: {entry.failures[0]['reason']}" for entry in failed[:MOST_REASONS]]
     if len(failed) > MOST_REASONS:
         notes.append(f"✖ {len(failed) - MOST_REASONS} more failed.")
     if any(entry.unconverged for entry in entries):

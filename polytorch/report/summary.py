@@ -7,8 +7,9 @@ import numpy as np
 
 from polytorch.analysis.equation import symbol, term_name
 from polytorch.analysis.inference import FTest, Inference
-from polytorch.description import units
 from polytorch.errors import InputError
+from polytorch.report.description import units
+from polytorch.report.text import TextColumn, table
 
 if TYPE_CHECKING:
     from polytorch.result import Result
@@ -94,8 +95,5 @@ def _numbers(values: np.ndarray, digits: int) -> list[str]:
 
 def _table(columns: dict[str, list[str]]) -> str:
     """The first column to the left, and the others to the right."""
-    padded: list[list[str]] = []
-    for title, cells in columns.items():
-        width = max(map(len, [title, *cells]))
-        padded.append([cell.rjust(width) if padded else cell.ljust(width) for cell in (title, *cells)])
-    return "\n".join("  ".join(row) for row in zip(*padded, strict=True))
+    first, *others = (TextColumn(*column) for column in columns.items())
+    return table([first._replace(justify="left"), *others])

@@ -6,6 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter
 
+from polytorch.report.comparison.looks import COSTS, ERRORS, Style, caption, key_in_words, styles
+from polytorch.report.comparison.trials import Entry, known_figures
 from polytorch.report.sheet import (
     BLUE,
     GREEN,
@@ -20,7 +22,6 @@ from polytorch.report.sheet import (
     number,
     scale_to_suit,
 )
-from polytorch.report.trials import COSTS, ERRORS, Entry, Style, known_figures, short, styles
 
 ERROR_LINES = {
     "rmse": ("training", BLUE),
@@ -35,7 +36,9 @@ def line_rows(entries: list[Entry], across: str, others: list[str]) -> list[Row]
     errors, costs = known_figures(entries, ERRORS), known_figures(entries, COSTS)
     looks = styles(entries, others) if others else {"default": {"color": GREY, "marker": "o"}}
     entries = sorted(entries, key=lambda entry: entry.values[across])
-    lines = [([each for each in entries if each.name(others) == name], look) for name, look in looks.items()]
+    lines = [
+        ([each for each in entries if caption(each, others) == name], look) for name, look in looks.items()
+    ]
     bottom = Row([partial(_figure, lines, across, figure) for figure in costs], 2.8, spacing=0.55)
     if not others:
         return [Row([partial(_all_errors, entries, across, errors)], 4.0), bottom]
@@ -130,4 +133,4 @@ def _mark_across(axes: Axes, entries: list[Entry], across: str) -> None:
     axes.update_datalim([(places[0], 1), (places[-1], 1)], updatey=False)
     axes.set_xticks(places[:: -(-len(places) // int(2.5 * inches(axes.xaxis)))])
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value, 6)))
-    name_axis(axes.xaxis, short(across))
+    name_axis(axes.xaxis, key_in_words(entries[0], across))

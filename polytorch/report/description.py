@@ -1,10 +1,10 @@
-"""A result as text."""
+"""What `print(result)` shows."""
 
 from typing import TYPE_CHECKING
 
 from polytorch.analysis.equation import symbol
+from polytorch.analysis.targets import PerTarget
 from polytorch.data.columns import listed
-from polytorch.figures import PerTarget
 
 if TYPE_CHECKING:
     from polytorch.result import Result

@@ -5,16 +5,17 @@ from functools import partial
 import numpy as np
 from matplotlib.axes import Axes
 
+from polytorch.report.comparison.looks import COSTS, ERRORS, caption, styles
+from polytorch.report.comparison.trials import Entry, known_figures
 from polytorch.report.lettering import write
 from polytorch.report.sheet import ABOVE, LEFT, LONGEST_NAME, RED, Row, entitle, name_inches, number
-from polytorch.report.trials import COSTS, ERRORS, Entry, known_figures, styles
 
 LOGARITHMIC_RATIO = 300
 
 
-def mark_rows(entries: list[Entry], keys: list[str]) -> list[Row]:
+def bar_rows(entries: list[Entry], keys: list[str]) -> list[Row]:
     figures = known_figures(entries, ERRORS | COSTS) or ["rmse"]
-    names = [entry.name(keys) for entry in entries]
+    names = [caption(entry, keys) for entry in entries]
     looks = styles(entries, keys)
     colours = [looks[name]["color"] for name in names]
     panels = [

@@ -1,0 +1,1 @@
+"""A comparison's trials as a table, as CSV and as a picture."""
