@@ -20,6 +20,7 @@ from polytorch.experiment.comparison import Comparison
 from polytorch.experiment.config import CONFIG_FILE, Config, ConfigSource, data_files
 from polytorch.experiment.documents import flattened, write_document
 from polytorch.experiment.folders import LOCK_FILE, METRICS_FILE, claim_folder, folder_name, write_json
+from polytorch.experiment.measuring import quick_collections
 from polytorch.experiment.peer_trials import Skipped
 from polytorch.experiment.sweep import Sweep, Trial, TrialConfig, load_sweep
 from polytorch.experiment.tape import Tape
@@ -49,7 +50,8 @@ def compare(config: ConfigSource, *overrides: str) -> Comparison:
     if len(set(map(data_key, configs))) == 1:
         bench.rows(configs[0])  # data that no trial can read are an error, not a table of failures
     with _held_folder(sweep, _fingerprint(sweep, configs)) as folder:
-        records = _run_trials(sweep, bench, folder)
+        with quick_collections():
+            records = _run_trials(sweep, bench, folder)
         trials = [{key: value for key, value in record.items() if key != "history"} for record in records]
         comparison = Comparison(folder, sweep.swept, trials)
         write_atomically(folder / "comparison.csv", comparison.to_csv().encode())

@@ -6,8 +6,8 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,6 +28,16 @@ def measure(work: Callable[[], Value], first_of_its_kind: bool) -> tuple[Value, 
         return value, megabytes
     del value
     return _with_peak_memory(work)
+
+
+@contextmanager
+def quick_collections() -> Iterator[None]:
+    """Each measurement first collects garbage. Searching the older objects would outlast a small trial."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def memory_bytes(device: torch.device) -> int:
