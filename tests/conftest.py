@@ -33,5 +33,4 @@ def small_blocks(monkeypatch):
     """Makes a file of a few hundred rows take the paths of a huge one."""
     for name, size in (("HEAD", 200), ("BLOCK", 1000), ("PIECE", 300)):
         monkeypatch.setattr(f"polytorch.data.files.streams.{name}_CHARACTERS", size)
-    monkeypatch.setattr("polytorch.data.files.table.RESIDENT_BYTES", 100)
-    monkeypatch.setattr("polytorch.data.files.text.RESIDENT_BYTES", 1000)
+    monkeypatch.setattr("polytorch.data.files.table.RESIDENT_BYTES", 1000)

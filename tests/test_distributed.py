@@ -14,7 +14,7 @@ import torch
 import polytorch
 from polytorch.data.files import streams
 from polytorch.data.files.parser import Parser
-from polytorch.data.files.table import FileSource
+from polytorch.data.files.source import FileSource
 from polytorch.kernels.reference import Kernels
 from polytorch.solvers import preconditioner
 from tests.processes import LOOPBACK, free_port, launch, on_call

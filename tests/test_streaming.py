@@ -10,8 +10,9 @@ import pandas as pd
 import pytest
 
 import polytorch
-from polytorch.data.files import table, text
+from polytorch.data.files import table
 from polytorch.data.files.database import connect, fetch
+from polytorch.data.files.source import FileSource
 from polytorch.data.files.spill import Spill
 from tests import problems
 from tests.processes import launch, on_call
@@ -37,15 +38,12 @@ def test_streamed_rows_fit_as_they_do_in_memory(file, monkeypatch):
     save[Path(file).suffix](file)
     for limit in (
         "files.table.RESIDENT_BYTES",
-        "files.text.RESIDENT_BYTES",
         "dataset.CACHE_BYTES",
         "source.BATCH_BYTES",
     ):
         monkeypatch.setattr(f"polytorch.data.{limit}", 500_000)
-    lengths, read = [], table.FileSource.read
-    monkeypatch.setattr(
-        table.FileSource, "read", lambda source, a, b: lengths.append(b - a) or read(source, a, b)
-    )
+    lengths, read = [], FileSource.read
+    monkeypatch.setattr(FileSource, "read", lambda source, a, b: lengths.append(b - a) or read(source, a, b))
 
     streamed = polytorch.run(
         {"data": {"path": file, "target": -1, "validation": 0.25}, "model": {"degree": 3}}
@@ -71,7 +69,7 @@ def die_while_spilled():
         print(sum(link.parent == Path("spill").resolve() for link in links), flush=True)
         signal.raise_signal(signal.SIGKILL)
 
-    text.RESIDENT_BYTES, tempfile.tempdir = 1_000, "spill"
+    table.RESIDENT_BYTES, tempfile.tempdir = 1_000, "spill"
     on_call(Spill, "read", 1, die)
 
 
@@ -84,7 +82,7 @@ def test_parsed_rows_leave_no_file_after_a_kill():
 
 
 def test_ctrl_c_during_a_query_is_an_interruption():
-    database = connect()
+    database = connect(threads=2)
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:

@@ -3,14 +3,17 @@
 import difflib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import numpy as np
-from torch import Tensor
 
 from polytorch.data.schema import Column
 from polytorch.errors import InputError
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Values = TypeVar("Values", np.ndarray, "Tensor")
 Kind = Literal["number", "date", "time"]  # a time is a time of day or a duration
 
 UNITS: dict[str, Literal["D", "h", "s"]] = {"day": "D", "hour": "h", "second": "s"}
@@ -93,16 +96,17 @@ def with_logs(columns: Sequence[Column], names: Sequence[str]) -> tuple[Column, 
     return tuple(replace(each, log=index in chosen) for index, each in enumerate(columns))
 
 
-def take_logs(values: Tensor, columns: Sequence[Column], locate: Callable[[int], str]) -> Tensor:
+def take_logs(values: Values, columns: Sequence[Column], locate: Callable[[int], str]) -> Values:
     """Replace the logarithmic columns of `values` in place."""
     for index, column in enumerate(columns):
         if not column.log:
             continue
-        if len(faults := (values[:, index] <= 0).nonzero()):
-            row = int(faults[0])
+        part = values[:, index]
+        if (part <= 0).any():
+            row = (part <= 0).tolist().index(True)
             raise InputError(
-                f"{locate(row)}, column {column.name!r}: {values[row, index]:g} has no logarithm; "
+                f"{locate(row)}, column {column.name!r}: {part[row]:g} has no logarithm; "
                 "a column in `log` must be positive"
             )
-        values[:, index].log_()
+        values[:, index] = np.log(part) if isinstance(part, np.ndarray) else part.log()
     return values

@@ -14,4 +14,5 @@ def open_source(settings: DataSettings, device: torch.device = CPU, workers: Wor
         return Synthetic(settings.synthetic, device)
     from polytorch.data.files import open_file
 
-    return open_file(settings, workers)
+    with open_file(settings, workers) as file:
+        return file.source()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from polytorch.data.dataset import Progress
 from polytorch.data.opening import open_source
@@ -26,6 +27,9 @@ from polytorch.solvers.monitor import Logger
 from polytorch.storage import load
 from polytorch.training import train
 
+if TYPE_CHECKING:
+    from polytorch.data.files import TrainingFile
+
 
 def run(config: ConfigSource, *overrides: str, resume: bool = False) -> Result:
     """Train as `polytorch train` does, and keep the run in a new folder, which is the result's `run`.
@@ -38,17 +42,28 @@ def run(config: ConfigSource, *overrides: str, resume: bool = False) -> Result:
     return _lead(config, overrides, resume, Workers())
 
 
-def run_as_launched(config: ConfigSource, overrides: Sequence[str], resume: bool) -> Result | None:
-    """`run`, shared by the workers that torchrun started. Only the first has a folder and a result."""
+def run_as_launched(
+    config: ConfigSource, overrides: Sequence[str], resume: bool, file: "TrainingFile | None" = None
+) -> Result | None:
+    """`run`, shared by the workers that torchrun started. Only the first has a folder and a result.
+
+    `file` is the config's data, if the caller has opened them already.
+    """
     with launched_workers() as workers:
         if workers.rank == 0:
-            return _lead(config, overrides, resume, workers)
+            return _lead(config, overrides, resume, workers, file)
         with fitting():
             _survey(load_config(config, overrides), workers, Progress())
         return None
 
 
-def _lead(source: ConfigSource, overrides: Sequence[str], resume: bool, workers: Workers) -> Result:
+def _lead(
+    source: ConfigSource,
+    overrides: Sequence[str],
+    resume: bool,
+    workers: Workers,
+    file: "TrainingFile | None" = None,
+) -> Result:
     config = load_config(source, overrides)
     with attempting(config, source, resume) as attempt:
         if attempt.finished and workers.count == 1 and not attempt.outdated:
@@ -56,7 +71,7 @@ def _lead(source: ConfigSource, overrides: Sequence[str], resume: bool, workers:
         folder = attempt.folder
         recorder = Recorder(attempt, ProgressBar(), TensorBoardLogger(folder), PictureSaver(folder))
         with closing(recorder), fitting():
-            job, checksums = _survey(config, workers, recorder)
+            job, checksums = _survey(config, workers, recorder, file)
             attempt.require_same_rows(job, checksums)
             if attempt.finished:
                 return _finished(attempt)
@@ -69,7 +84,9 @@ def open_data(data: DataSettings, device: str, workers: Workers | None = None) -
     return open_source(data, choose_device(device, CPU, least_work), workers)
 
 
-def _survey(config: Config, workers: Workers, progress: Progress) -> tuple[Job, list[int]]:
+def _survey(
+    config: Config, workers: Workers, progress: Progress, file: "TrainingFile | None" = None
+) -> tuple[Job, list[int]]:
     """The job, and the checksum of each worker's rows. Other workers than the first stay here to the end."""
     settings = config.fit_settings()
     _require_alike(
@@ -77,7 +94,7 @@ def _survey(config: Config, workers: Workers, progress: Progress) -> tuple[Job, 
     )
     if isinstance(workers, Group):
         settings = settings.model_copy(update={"device": workers.choose_device(settings.device)})
-    source = open_data(config.data, settings.device, workers)
+    source = file.source() if file else open_data(config.data, settings.device, workers)
     _require_alike(workers, {"the number of rows": source.span, "the list of columns": source.schema})
     job = Job.survey(source, settings, progress, workers)
     checksums = workers.gather(source.checksum())

@@ -1,62 +1,104 @@
-"""Files as sources. Each format is a `Table`; `selection` decides which of its columns are read, and how."""
+"""Files as sources. Each format is a `Table`; `selection` decides which of its columns are read, and how.
+
+Text is parsed without torch, so that a command can begin on its file while torch is still loading.
+"""
 
 import glob
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from polytorch.data.files.npy import NpyTable
-from polytorch.data.files.parquet import ParquetTable
 from polytorch.data.files.selection import select_for_prediction, select_for_training
 from polytorch.data.files.streams import open_text, reading_errors
-from polytorch.data.files.table import Table
+from polytorch.data.files.table import Selection, Table
 from polytorch.data.files.text import TextTable
-from polytorch.data.files.workbook import open_sheet
 from polytorch.data.paths import PARQUET
 from polytorch.data.schema import Schema
 from polytorch.data.settings import DataSettings, ReadSettings
-from polytorch.data.source import Source
-from polytorch.data.workers import Workers
 from polytorch.errors import InputError
+
+if TYPE_CHECKING:
+    from polytorch.data.source import Source
+    from polytorch.data.workers import Workers
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
-def open_file(settings: DataSettings, workers: Workers | None = None) -> Source:
-    """The training rows in `settings.path`. Each of several workers may read only its own share of them."""
-    wanted, workers = [*settings.target, *settings.inputs], workers or Workers()
-    with _open_table(Path(str(settings.path)), settings, wanted, workers) as table:
-        source = table.source(select_for_training(table, settings))
-        if workers.count == 1:
+@dataclass(frozen=True)
+class TrainingFile:
+    """An open file whose columns are chosen."""
+
+    table: Table
+    selection: Selection
+    shared: bool  # by several workers, each of which may read only its own share
+
+    @contextmanager
+    def reading_ahead(self) -> Iterator[Future[None]]:
+        """Have one more thread start on the rows, for as long as the caller is busy with something else."""
+        stop = threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            reading = pool.submit(self.table.read_ahead, self.selection, stop.is_set)
+            try:
+                yield reading
+            finally:
+                stop.set()
+        reading.result()
+
+    def source(self) -> "Source":
+        source = self.table.source(self.selection)
+        if source.span == 0:
+            raise InputError(f"{self.table.label} has no rows")
+        if not self.shared:
             source.keep_if_small()
-    if source.span == 0:
-        raise InputError(f"{settings.path} has no rows")
-    return source
+        return source
 
 
-def open_inputs(path: str | Path, schema: Schema, reading: ReadSettings | None = None) -> Source:
+@contextmanager
+def open_file(settings: DataSettings, workers: "Workers | None" = None) -> Iterator[TrainingFile]:
+    wanted = [*settings.target, *settings.inputs]
+    with _open_table(Path(str(settings.path)), settings, wanted, workers) as table:
+        yield TrainingFile(table, select_for_training(table, settings), bool(workers and workers.count > 1))
+
+
+def open_inputs(path: str | Path, schema: Schema, reading: ReadSettings | None = None) -> "Source":
     """The rows of a file to predict for, one for each of its rows. Their `y` has no columns."""
     reading = reading or ReadSettings()
     reading = reading.model_copy(update={"missing_values": (*schema.missing_values, *reading.missing_values)})
-    with _open_table(Path(path), reading, [column.name for column in schema.inputs], Workers()) as table:
+    with _open_table(Path(path), reading, [column.name for column in schema.inputs]) as table:
         source = table.source(select_for_prediction(table, schema, reading))
         source.keep_if_small()
     return source
 
 
 @contextmanager
-def _open_table(path: Path, reading: ReadSettings, wanted: list[str], workers: Workers) -> Iterator[Table]:
+def _open_table(
+    path: Path, reading: ReadSettings, wanted: list[str], workers: "Workers | None" = None
+) -> Iterator[Table]:
     """`wanted` are the names that the caller will ask for. They help to find the header and the sheet."""
     path = path.expanduser()
     suffix = path.suffix.lower()
-    with reading_errors(str(path)):
-        if path.is_dir() or suffix in PARQUET or (glob.has_magic(str(path)) and not path.exists()):
-            yield ParquetTable(path, reading)
-        elif suffix == ".npy":
-            yield NpyTable(path, reading)
-        elif suffix in WORKBOOKS:
-            sheet = open_sheet(path, reading, wanted)
-            yield TextTable(str(path), sheet, reading.model_copy(update={"separator": ","}), wanted, workers)
-        else:
-            with open_text(path, reading.encoding) as stream:
-                yield TextTable(str(path), stream, reading, wanted, workers)
+    with ExitStack() as open_files:
+        with reading_errors(str(path)):
+            if path.is_dir() or suffix in PARQUET or (glob.has_magic(str(path)) and not path.exists()):
+                from polytorch.data.files.parquet import ParquetTable
+
+                table: Table = ParquetTable(path, reading)
+            elif suffix == ".npy":
+                from polytorch.data.files.npy import NpyTable
+
+                table = NpyTable(path, reading)
+            elif suffix in WORKBOOKS:
+                from polytorch.data.files.workbook import open_sheet
+
+                sheet = open_sheet(path, reading, wanted)
+                table = TextTable(
+                    str(path), sheet, reading.model_copy(update={"separator": ","}), wanted, workers
+                )
+            else:
+                stream = open_files.enter_context(open_text(path, reading.encoding))
+                table = TextTable(str(path), stream, reading, wanted, workers)
+        yield table

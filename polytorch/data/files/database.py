@@ -5,17 +5,15 @@ from collections.abc import Sequence
 import duckdb
 import numpy as np
 
-from polytorch.threads import thread_count
 
-
-def connect() -> duckdb.DuckDBPyConnection:
+def connect(threads: int) -> duckdb.DuckDBPyConnection:
     database = duckdb.connect(
         config={
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
             "python_enable_replacements": False,
             "temp_directory": "",
-            "threads": thread_count(),
+            "threads": threads,
         }
     )
     database.execute("SET GLOBAL TimeZone = 'UTC'")

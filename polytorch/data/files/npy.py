@@ -4,11 +4,11 @@ import mmap
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from polytorch.data.arrays import shared_mapping
-from polytorch.data.columns import Kind
-from polytorch.data.files.table import FileSource, Selection, Table, given_names, in_pieces
+from polytorch.data.columns import Kind, take_logs
+from polytorch.data.files.source import FileSource, in_pieces
+from polytorch.data.files.table import Selection, Table, given_names
 from polytorch.data.settings import ReadSettings
 from polytorch.data.source import BATCH_BYTES
 from polytorch.errors import InputError
@@ -53,12 +53,12 @@ class NpyTable(Table):
             if self.kind(position) is None:
                 raise InputError(f"column {column.name!r} of {self.label} does not hold real numbers")
 
-        def piece(start: int, stop: int) -> Tensor:
+        def piece(start: int, stop: int) -> np.ndarray:
             raw = (self.columns[position][start:stop] for position in selection.positions)
-            values = selection.encode(raw, stop - start, lambda row: self._locate(start + row))
+            values = selection.encode(raw, stop - start)
             if self.mapping is not None:
                 self.mapping.madvise(mmap.MADV_DONTNEED)
-            return values
+            return take_logs(values, selection.columns, lambda row: self._locate(start + row))
 
         matrix = in_pieces(piece, range(0, self.rows, self.step), len(selection.columns))
         return FileSource(selection, self.rows, matrix, self._locate)

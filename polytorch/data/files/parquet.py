@@ -10,17 +10,18 @@ from typing import Any
 
 import duckdb
 import numpy as np
-from torch import Tensor
 
-from polytorch.data.columns import Kind
+from polytorch.data.columns import Kind, take_logs
 from polytorch.data.files.cells import Speller, Spelling
 from polytorch.data.files.database import connect, fetch, identifier, literals
-from polytorch.data.files.table import FileSource, Selection, Table, given_names, in_pieces
+from polytorch.data.files.source import FileSource, in_pieces
+from polytorch.data.files.table import Selection, Table, given_names
 from polytorch.data.paths import files_at
 from polytorch.data.schema import Column
 from polytorch.data.settings import ReadSettings
 from polytorch.data.source import BATCH_BYTES
 from polytorch.errors import InputError
+from polytorch.threads import thread_count
 
 SAMPLE_ROWS = 10_000
 KINDS: dict[str, Kind] = {
@@ -37,7 +38,7 @@ class ParquetTable(Table):
         self.label, self.files, self.partitioned = str(path), files_at(path), not path.is_file()
         if not self.files:
             raise InputError(f"there is no Parquet file at {path}")
-        self.database = connect()
+        self.database = connect(thread_count())
         self.database.execute("SET enable_external_file_cache = false")
         counts = (self._fetch(["count(*)"], f"FROM {self._scan([file])}")[0][0] for file in self.files)
         self.starts = list(itertools.accumulate(map(int, counts), initial=0))
@@ -78,7 +79,7 @@ class ParquetTable(Table):
         pairs = zip(selection.positions, selection.columns, strict=True)
         readers = [self._reader(position, column) for position, column in pairs]
 
-        def piece(start: int, stop: int) -> Tensor:
+        def piece(start: int, stop: int) -> np.ndarray:
             columns = self._fetch([expression for _, expression in readers], self._range(start, stop))
             for index, values in enumerate(columns):
                 if np.ma.is_masked(values):
@@ -90,7 +91,8 @@ class ParquetTable(Table):
             raw = (
                 spelling.typed(np.asarray(each)) for (spelling, _), each in zip(readers, columns, strict=True)
             )
-            return selection.encode(raw, stop - start, lambda row: self._locate(start + row))
+            values = selection.encode(raw, stop - start)
+            return take_logs(values, selection.columns, lambda row: self._locate(start + row))
 
         step = max(BATCH_BYTES // (8 * len(readers)), 1)
         matrix = in_pieces(piece, sorted({*self.starts, *range(0, self.starts[-1], step)}), len(readers))

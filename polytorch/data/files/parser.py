@@ -15,7 +15,6 @@ from typing import NamedTuple
 import duckdb
 import numpy as np
 from fsspec.implementations.memory import MemoryFileSystem
-from torch import Tensor
 
 from polytorch.data.files.cells import Speller, Spelling, is_number
 from polytorch.data.files.database import fetch, literal
@@ -31,7 +30,7 @@ UNDERSCORED = re.compile(rb"_(?<=\d_)\d")  # DuckDB would read 1_1 as 11
 
 
 class Parsed(NamedTuple):
-    matrix: Tensor
+    matrix: np.ndarray
     lines: Sequence[int]  # of each row
 
 
@@ -49,7 +48,6 @@ class Parser:
         self.numbers = [cell for _, cell in cells] if set(self.spellings) == {Spelling("number")} else []
         self.database, self.memory = speller.database, MemoryFileSystem()
         self.database.register_filesystem(self.memory)
-        self.database.execute("SET threads = 1")
 
     def parse(self, block: Block) -> list[Parsed]:
         if block.last:
@@ -173,7 +171,7 @@ class Parser:
     def _encode(self, columns: Sequence[np.ndarray], lines: Sequence[int]) -> Parsed:
         pairs = zip(self.spellings, columns, strict=True)
         raw = (spelling.typed(np.asarray(values)) for spelling, values in pairs)
-        return Parsed(self.selection.encode(raw, len(lines), lambda row: self._place(lines[row])), lines)
+        return Parsed(self.selection.encode(raw, len(lines)), lines)
 
     def _place(self, line: int) -> str:
         return f"line {line} of {self.label}"

@@ -6,8 +6,6 @@ import weakref
 from io import BufferedRandom
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from polytorch.errors import InputError
 
@@ -21,13 +19,13 @@ class Spill:
         self._file: BufferedRandom | None = None
         self._lock = threading.Lock()
 
-    def append(self, matrix: Tensor) -> None:
+    def append(self, matrix: np.ndarray) -> None:
         stop = self.rows + len(matrix)
         if stop <= len(self._kept):
-            self._kept[self.rows : stop] = matrix.numpy()
+            self._kept[self.rows : stop] = matrix
         else:
             try:
-                self._write(matrix.numpy())
+                self._write(matrix)
             except OSError as error:
                 raise InputError(
                     f"cannot keep the parsed rows in {tempfile.gettempdir()}: {error.strerror}; "
@@ -44,11 +42,11 @@ class Spill:
         self._file.write(matrix.ravel().data)
         self._file.flush()
 
-    def read(self, start: int, stop: int) -> Tensor:
+    def read(self, start: int, stop: int) -> np.ndarray:
         if self._file is None:
-            return torch.from_numpy(self._kept[start:stop])
+            return self._kept[start:stop]
         matrix = np.empty((stop - start, self.width))
         with self._lock:
             self._file.seek(8 * self.width * start)
             self._file.readinto(matrix.ravel().data)
-        return torch.from_numpy(matrix)
+        return matrix

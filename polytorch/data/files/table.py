@@ -1,26 +1,20 @@
-"""What every file format provides, and the source that they all return."""
+"""What every file format provides."""
 
-import zlib
 from abc import ABC, abstractmethod
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from polytorch.data.columns import Kind, take_logs, to_numbers
+from polytorch.data.columns import Kind, to_numbers
 from polytorch.data.schema import Column, Schema
-from polytorch.data.source import Source
 from polytorch.errors import InputError
-from polytorch.kernels.rows import Rows
+
+if TYPE_CHECKING:
+    from polytorch.data.files.source import FileSource
 
 RESIDENT_BYTES = 256 * 2**20
-
-Matrix = Callable[[int, int], Tensor]  # the selected columns, from one position up to another
-Locate = Callable[[int], str]
 
 
 @dataclass(frozen=True)
@@ -34,52 +28,14 @@ class Selection:
     training: bool
     passed_over: Sequence[int] = ()  # left out of the default inputs only because they start empty
 
-    def encode(self, raw: Iterable[np.ndarray], rows: int, locate: Locate) -> Tensor:
-        """The file's values, a column at a time, as a (rows, columns) matrix of what the model sees."""
+    def encode(self, raw: Iterable[np.ndarray], rows: int) -> np.ndarray:
+        """The file's values, a column at a time, as a (rows, columns) matrix of numbers."""
         matrix = np.empty((rows, len(self.columns)))
         for index, (values, column) in enumerate(zip(raw, self.columns, strict=True)):
             matrix[:, index] = to_numbers(values, column)
             for marker in self.missing_numbers[index] if column.unit is None else ():
                 matrix[values == marker, index] = np.nan
-        return take_logs(torch.from_numpy(matrix), self.columns, locate)
-
-
-class FileSource(Source):
-    """Rows that `matrix(start, stop)` reads from disk. `own` are those it can, if it cannot read all."""
-
-    missing = "drop"
-
-    def __init__(
-        self, selection: Selection, span: int, matrix: Matrix, locate: Locate, own: range | None = None
-    ) -> None:
-        self.schema, self.span, self._matrix, self._locate = selection.schema, span, matrix, locate
-        self._inputs = len(self.schema.inputs)
-        self._targets = len(self.schema.targets) if selection.training else 0
-        self._width, self._own = len(selection.columns), own
-        self._checksum = 0
-        self._checked_to: int | None = None
-
-    def keep_if_small(self) -> None:
-        self.resident = 8 * self.span * self._width <= RESIDENT_BYTES
-        if self.resident:
-            kept = self._matrix(0, self.span)
-            self._matrix = lambda start, stop: kept[start:stop]
-
-    def read(self, start: int, stop: int) -> Rows:
-        matrix = self._matrix(min(start, self.span), min(stop, self.span))
-        if self._checked_to in (None, start):  # only the first pass pays
-            self._checksum, self._checked_to = zlib.crc32(matrix.numpy().ravel().data, self._checksum), stop
-        x, y, weight = matrix.tensor_split([self._inputs, self._inputs + self._targets], dim=1)
-        return Rows(x, y, weight[:, 0] if weight.shape[1] else None)
-
-    def share(self, rank: int, count: int) -> range:
-        return super().share(rank, count) if self._own is None else self._own
-
-    def checksum(self) -> int:
-        return self._checksum
-
-    def locate(self, position: int) -> str:
-        return self._locate(position)
+        return matrix
 
 
 class Table(ABC):
@@ -105,23 +61,12 @@ class Table(ABC):
         """`column`, with the way that this file writes its values, if they are text."""
         return replace(column, decimal=None, date_format=None)
 
+    def read_ahead(self, selection: Selection, stop: Callable[[], bool]) -> None:
+        """Until `stop` says so, do work that `source` would have to, on one thread and without torch."""
+        return
+
     @abstractmethod
-    def source(self, selection: Selection) -> FileSource: ...
-
-
-def in_pieces(piece: Matrix, edges: Sequence[int], width: int) -> Matrix:
-    """Reads any range through `piece`, which is never asked to cross one of the sorted `edges`."""
-
-    def matrix(start: int, stop: int) -> Tensor:
-        cuts = sorted({start, stop, *edges[bisect_left(edges, start) : bisect_left(edges, stop)]})
-        if len(cuts) == 2:
-            return piece(start, stop)
-        values = torch.from_numpy(np.empty((stop - start, width)))
-        for first, last in pairwise(cuts):
-            values[first - start : last - start] = piece(first, last)
-        return values
-
-    return matrix
+    def source(self, selection: Selection) -> "FileSource": ...
 
 
 def given_names(names: Sequence[str], width: int, label: str) -> Sequence[str]:

@@ -1,12 +1,8 @@
-"""Text tables, parsed once, by several threads, a block of lines at a time."""
+"""Text tables, which are parsed once, a block of lines at a time."""
 
-import bisect
 import io
-from array import array
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TextIO
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, TextIO
 
 import numpy as np
 
@@ -14,28 +10,35 @@ from polytorch.data.columns import Kind
 from polytorch.data.files import streams
 from polytorch.data.files.cells import Speller
 from polytorch.data.files.database import connect
+from polytorch.data.files.intake import Intake
 from polytorch.data.files.layout import find_layout
-from polytorch.data.files.parser import Parsed, Parser
+from polytorch.data.files.parser import Parser
 from polytorch.data.files.records import is_comment, split
-from polytorch.data.files.spill import Spill
-from polytorch.data.files.table import RESIDENT_BYTES, FileSource, Selection, Table
-from polytorch.data.files.totals import RunningTotals, refuse_labelled_first, refuse_summed_totals
+from polytorch.data.files.table import Selection, Table
+from polytorch.data.files.totals import refuse_labelled_first, refuse_summed_totals
 from polytorch.data.schema import Column
 from polytorch.data.settings import ReadSettings
-from polytorch.data.workers import Workers
 from polytorch.errors import InputError
-from polytorch.threads import thread_count
 
-MAX_THREADS = 4  # each holds a block several times over
+if TYPE_CHECKING:
+    from polytorch.data.files.source import FileSource
+    from polytorch.data.workers import Workers
 
 
 class TextTable(Table):
     def __init__(
-        self, label: str, stream: TextIO, reading: ReadSettings, wanted: Sequence[str], workers: Workers
+        self,
+        label: str,
+        stream: TextIO,
+        reading: ReadSettings,
+        wanted: Sequence[str],
+        workers: "Workers | None",
     ) -> None:
         self.label, self.stream, self.reading, self.workers = label, stream, reading, workers
+        self.rank, self.count = (workers.rank, workers.count) if workers else (0, 1)
+        self.intake: Intake | None = None
         self.size = 1  # of the text, where workers have to divide it
-        if workers.count > 1:
+        if self.count > 1:
             self.size = stream.seek(0, io.SEEK_END)
             stream.seek(0)
         head = streams.read_lines(stream, streams.HEAD_CHARACTERS, label)
@@ -54,7 +57,7 @@ class TextTable(Table):
         self.head, self.first_row = "".join(body), rows[0] if rows else None
         rows = rows[: len(rows) - (reading.footer or 0)]
         samples = [[cells[each] for _, cells in rows if each < len(cells)] for each in range(self.width)]
-        self.speller = Speller(connect(), samples, reading, points_may_group=layout.separator == ";")
+        self.speller = Speller(connect(threads=1), samples, reading, points_may_group=layout.separator == ";")
 
     def kind(self, position: int) -> Kind | None:
         return self.speller.kind(position)
@@ -68,62 +71,40 @@ class TextTable(Table):
     def spelled(self, position: int, column: Column) -> Column:
         return self.speller.spelled(position, column)
 
-    def source(self, selection: Selection) -> FileSource:
-        spill, lines = Spill(len(selection.columns), RESIDENT_BYTES), LineNumbers(self.label)
-        totals = RunningTotals(len(selection.columns))
-        for parsed in self._parse(Parser(self.label, self.layout, self.speller, selection)):
-            lines.add(spill.rows, parsed.lines)
-            spill.append(parsed.matrix)
-            totals.add(parsed.matrix.numpy(), parsed.lines)
-        parts = self.workers.gather(totals)
+    def read_ahead(self, selection: Selection, stop: Callable[[], bool]) -> None:
+        self._intake(selection).take_until(stop)
+
+    def source(self, selection: Selection) -> "FileSource":
+        from polytorch.data.files.source import FileSource
+        from polytorch.threads import thread_count
+
+        intake = self._intake(selection)
+        intake.take_rest(thread_count())
+        parts = self.workers.gather(intake.totals) if self.workers else [intake.totals]
         if selection.training and self.reading.footer != 0 and self.first_row:
             refuse_labelled_first(self.first_row, self.speller.samples, self.label)
             refuse_summed_totals(parts, self.reading.footer, self.label)
-        counts = [part.rows for part in parts]
-        first = sum(counts[: self.workers.rank])
+        spill, lines, first = intake.spill, intake.lines, sum(part.rows for part in parts[: self.rank])
         return FileSource(
             selection,
-            sum(counts),
+            sum(part.rows for part in parts),
             lambda start, stop: spill.read(start - first, stop - first),
             lambda position: lines.locate(position - first),
             range(first, first + spill.rows),
         )
 
+    def _intake(self, selection: Selection) -> Intake:
+        if self.intake is None:
+            self.intake = Intake(Parser(self.label, self.layout, self.speller, selection), self._own_blocks())
+        return self.intake
+
     def _own_blocks(self) -> Iterator[streams.Block]:
         """This worker's stretch of the text. What comes before is skimmed, to count lines and quotes."""
-        workers, footer, offset = self.workers, self.reading.footer or 0, 0
+        footer, offset = self.reading.footer or 0, 0
         for block in streams.blocks(self.stream, self.head, self.layout.first_line, footer, self.label):
-            owner = min((offset + len(block.data) // 2) * workers.count // self.size, workers.count - 1)
-            if owner > workers.rank:
+            owner = min((offset + len(block.data) // 2) * self.count // self.size, self.count - 1)
+            if owner > self.rank:
                 return
-            if owner == workers.rank:
+            if owner == self.rank:
                 yield block
             offset += len(block.data)
-
-    def _parse(self, parser: Parser) -> Iterator[Parsed]:
-        """The blocks in order, with only a few in memory at once."""
-        threads = min(thread_count(), MAX_THREADS)
-        pending: deque[Future[list[Parsed]]] = deque()
-        with ThreadPoolExecutor(threads) as pool:
-            for block in self._own_blocks():
-                pending.append(pool.submit(parser.parse, block))
-                if len(pending) > threads:
-                    yield from pending.popleft().result()
-            for future in pending:
-                yield from future.result()
-
-
-class LineNumbers:
-    """The line of each row, stored as the places where rows stop being consecutive lines."""
-
-    def __init__(self, label: str) -> None:
-        self.label, self.positions, self.lines = label, array("q"), array("q")
-
-    def add(self, position: int, lines: Sequence[int]) -> None:
-        jumps = [0] if isinstance(lines, range) else np.flatnonzero(np.diff(lines, prepend=-1) != 1).tolist()
-        self.positions.extend(position + jump for jump in jumps)
-        self.lines.extend(lines[jump] for jump in jumps)
-
-    def locate(self, position: int) -> str:
-        run = bisect.bisect_right(self.positions, position) - 1
-        return f"line {self.lines[run] + position - self.positions[run]} of {self.label}"
