@@ -60,6 +60,8 @@ def test_a_grid_with_repeats_in_every_form(monkeypatch):
     assert (folder / "comparison.png").read_bytes().startswith(b"\x89PNG")
     assert polytorch.load(last["run"]).rmse == last["rmse"]
 
+    for shown in (comparison, polytorch.load(last["run"])):  # as a notebook asks
+        assert shown._repr_mimebundle_(include=None, exclude=None) == {"text/plain": str(shown)}
     lines = str(comparison).splitlines()
     assert max(map(len, lines)) <= 100
     assert [line[0] for line in lines if "converged" in line] == ["1", "3"]
