@@ -54,6 +54,7 @@ class Timing(NamedTuple):
 def timed(*arguments: object, **environment: str) -> Timing:
     """Python with these arguments, from its start to its exit."""
     command, started = [sys.executable, *map(str, arguments)], time.perf_counter()
+    environment["PYTHONDONTWRITEBYTECODE"] = ""  # a checkout gets the bytecode that installed packages have
     with subprocess.Popen(
         command, env=os.environ | environment, stdout=subprocess.PIPE, text=True
     ) as process:

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -174,6 +175,27 @@ def test_help_does_not_import_torch():
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert "--date-format" in done.stdout
     assert not {"torch", "numpy"} & {line.split()[-1] for line in done.stderr.splitlines()}
+
+
+def test_text_is_parsed_without_torch():
+    script = """if True:
+        import sys
+        from polytorch.cli import startup
+        from polytorch.data.files import open_file
+        from polytorch.data.settings import DataSettings
+
+        with open_file(DataSettings(path="rows.csv", target="y")) as file, file.reading_ahead() as reading:
+            reading.result()
+        print(file.table.intake.spill.rows, "torch" in sys.modules)"""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "40 False\n"
+
+
+@pytest.mark.parametrize(("option", "status", "printed"), [("--version", 0, "polytorch"), ("--wrong", 2, "")])
+def test_the_process_ends_with_its_status_and_all_its_output(option, status, printed):
+    command, buffered = [sys.executable, "-m", "polytorch", option], os.environ | {"PYTHONUNBUFFERED": ""}
+    done = subprocess.run(command, cwd=ROOT, env=buffered, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.partition(" ")[0]) == (status, printed)
 
 
 def test_a_closed_pipe_is_quiet(call, tmp_path):

@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import typer
@@ -18,12 +19,25 @@ UsageError: Any = typer.BadParameter.__base__  # Typer does not export it
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit status."""
-    if arguments is None:
-        arguments = sys.argv[1:]
-        # Imports make a million lasting objects. Searching them for garbage, now and at exit, costs a second.
-        gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
+    """Run one command and return its exit status. Without `arguments`, it is all that this process does."""
+    if arguments is not None:
+        return _run(arguments)
+    # Imports make nearly a million lasting objects: too many to search for garbage, or to free one by one.
+    gc.set_threshold(1_000_000)
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # or its idle threads spin on the parser's core
+    status = 1
+    atexit.register(lambda: _leave(status))  # before the libraries register theirs, so that it runs last
+    status = _run(sys.argv[1:])
+    return status
+
+
+def _leave(status: int) -> None:
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)
+
+
+def _run(arguments: Sequence[str]) -> int:
     program = typer.main.get_command(app)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every console has R²

@@ -79,9 +79,12 @@ def _lead(
             return train(job.with_degree(), recorder)
 
 
-def open_data(data: DataSettings, device: str, workers: Workers | None = None) -> Source:
+def open_data(
+    data: DataSettings, device: str, workers: Workers | None = None, file: "TrainingFile | None" = None
+) -> Source:
     least_work = data.synthetic.rows * (data.synthetic.width + 1) if data.synthetic else 0
-    return open_source(data, choose_device(device, CPU, least_work), workers)
+    chosen = choose_device(device, CPU, least_work)  # a wrong one is refused before a long read
+    return file.source() if file else open_source(data, chosen, workers)
 
 
 def _survey(
@@ -94,7 +97,7 @@ def _survey(
     )
     if isinstance(workers, Group):
         settings = settings.model_copy(update={"device": workers.choose_device(settings.device)})
-    source = file.source() if file else open_data(config.data, settings.device, workers)
+    source = open_data(config.data, settings.device, workers, file)
     _require_alike(workers, {"the number of rows": source.span, "the list of columns": source.schema})
     job = Job.survey(source, settings, progress, workers)
     checksums = workers.gather(source.checksum())

@@ -75,15 +75,16 @@ def reading_errors(label: str) -> Iterator[None]:
 
 def read_lines(stream: TextIO, characters: int, label: str) -> str:
     """About this many characters, up to the end of a line that is not within quotes."""
-    text = stream.read(characters)
-    parts = [text, stream.readline(MAX_LINE)]
-    if len(parts[1]) == MAX_LINE:
+    text, end = stream.read(characters), stream.readline(MAX_LINE)
+    if len(end) == MAX_LINE:
         raise InputError(f"{label} has a line of over {MAX_LINE:,} characters, so it is not a table")
-    quotes = parts[1].count('"') + (text.count('"') if '"' in text else 0)
-    while quotes % 2 and parts[-1] and len(parts) < MAX_QUOTED_LINES:
-        parts.append(stream.readline(MAX_LINE))
-        quotes += parts[-1].count('"')
-    text = "".join(parts)
+    text += end
+    quotes = text.count('"') if '"' in text else 0
+    for _ in range(MAX_QUOTED_LINES):
+        if quotes % 2 == 0 or not (end := stream.readline(MAX_LINE)):
+            break
+        text += end
+        quotes += end.count('"')
     return text if text.endswith("\n") or not text else text + "\n"
 
 
