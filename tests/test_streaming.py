@@ -87,7 +87,7 @@ def test_ctrl_c_during_a_query_is_an_interruption():
     threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
         with pytest.raises(KeyboardInterrupt):
-            fetch(database, ["sum(sin(range))"], "FROM range(100_000_000)")
+            fetch(database, ["sum(sin(range))"], "FROM range(10_000_000_000)")
     finally:
         signal.signal(signal.SIGINT, inherited)
 

@@ -1,6 +1,8 @@
 """DuckDB, set up to read local data and do nothing else."""
 
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
 import numpy as np
@@ -37,10 +39,15 @@ def fetch(database: duckdb.DuckDBPyConnection, expressions: Sequence[str], rest:
     chosen = ", ".join(f'{expression} AS "#{index}"' for index, expression in enumerate(expressions))
     with database.cursor() as cursor:
         cursor.execute("SET enable_progress_bar = false")
-        try:
-            columns = cursor.execute(f"SELECT {chosen} {rest}").fetchnumpy()
-        except RuntimeError as error:
-            if str(error) == "Query interrupted":  # DuckDB's word for Ctrl-C
-                raise KeyboardInterrupt from None
-            raise
-        return [np.asanyarray(each) for each in columns.values()]
+
+        def query() -> list[np.ndarray]:
+            return list(map(np.asanyarray, cursor.execute(f"SELECT {chosen} {rest}").fetchnumpy().values()))
+
+        if threading.current_thread() is not threading.main_thread():
+            return query()
+        # Ctrl-C comes to the main thread, which DuckDB may keep waiting until the query's end.
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                return pool.submit(query).result()
+            finally:
+                cursor.interrupt()
