@@ -5,12 +5,13 @@ import gzip
 import lzma
 import tempfile
 import zipfile
+from concurrent.futures import wait
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from polytorch.data.files import open_inputs
+from polytorch.data.files import open_file, open_inputs
 from polytorch.data.opening import open_source
 from polytorch.data.schema import Column
 from polytorch.data.settings import DataSettings
@@ -228,6 +229,27 @@ def test_a_large_file_streams_exactly_and_leaves_nothing_behind(save, tmp_path, 
     assert source.read(290, 400).x[:, 0].tolist() == expected[290:, 0].tolist()
     assert [int(source.locate(row).split()[1]) for row in range(300)] == lines
     assert [path.name for path in tmp_path.iterdir()] == ["data.csv"]
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("blocks", [0, 2, 100])
+def test_reading_ahead_can_stop_anywhere(blocks, save):
+    path = save("x,y\n" + "".join(f"{row},{-row}\n" for row in range(1000)))
+    with open_file(DataSettings.parse({"path": path, "target": "y"})) as file:
+        file.table.read_ahead(file.selection, iter([False] * blocks + [True]).__next__)
+        source = file.source()
+    assert values(source).tolist() == [[row, -row] for row in range(1000)]
+    assert source.locate(700) == f"line 702 of {path}"
+
+
+def test_a_fault_met_in_reading_ahead_is_raised(save):
+    settings = DataSettings.parse({"path": save("x,y\n1,2\n3,oops\n5,6\n"), "target": "y"})
+    with (
+        open_file(settings) as file,
+        pytest.raises(InputError, match="oops"),
+        file.reading_ahead() as reading,
+    ):
+        wait([reading])
 
 
 @pytest.mark.usefixtures("small_blocks")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 
 import polytorch
@@ -90,7 +91,7 @@ def test_rows_that_only_seem_doubtful(text, save):
         ("x,y\n1,2\n", {"missing_values": "-200,-999"}, "repeat --missing-values"),
         ("x,y\n1,2\n", {"missing_values": "999,9999"}, "repeat --missing-values"),
         ('n,x,y\na,1,2\n",2,3\nb,3,4\n",4,5\nc,5,6\n', {}, "line 3 .* up to line 5"),
-        ("x,y\n" + "".join(f"15/06/{year},1\n" for year in range(61, 73)), {}, "four digits"),
+        ("x,y\n" + "".join(f"15/06/{year},1\n" for year in range(61, 73)), {}, "`first_year`"),
         ("x,y\n" + "".join(f"24/03/{day},1\n" for day in range(13, 25)), {}, "`date_format`.*%y/%m/%d"),
         ("x,y\n1,2\n1_1,3\n4,5\n", {}, "line 3 .*'1_1' is not a number"),
         ("température,y\n1,2\n".encode("cp1252"), {}, "`encoding`"),
@@ -186,3 +187,103 @@ def test_integer_labels_of_a_frame_are_names(labels):
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(9, 2)), columns=labels)
     y = (frame[labels[0]] + 5 * frame[labels[1]]).to_numpy()
     np.testing.assert_allclose(polytorch.fit(frame, y, degree=1).predict(frame[labels[::-1]]), y, atol=1e-5)
+
+
+def test_default_labels_in_another_order_are_refused():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(9, 2)))
+    result = polytorch.fit(frame, frame[0] + 5 * frame[1], degree=1)
+    with pytest.raises(InputError, match=r"'1', '0'.*sort_index"):
+        result.predict(frame[[1, 0]])
+    np.testing.assert_allclose(result.predict(frame), frame[0] + 5 * frame[1], atol=1e-5)
+
+
+@pytest.mark.parametrize("line", ["[s],[N]", "°C,MW", "years,people", "mg/l,pH", "-----,-----"])
+def test_units_need_no_setting(line, save):
+    assert inputs(save(f"a,b\n{line}\n1,2\n3,4\n"), "ab").tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(("line", "marker"), [("error,error", "error"), ("-,-", "-")])
+def test_units_or_a_row_of_words(line, marker, save):
+    path = save(f"a,b\n{line}\n1,2\n3,4\n")
+    with pytest.raises(InputError, match=r"line 2 .*`units`"):
+        inputs(path, "ab")
+    with pytest.raises(InputError, match=r"line 2 .*is not a number"):
+        inputs(path, "ab", units=False)
+    assert inputs(path, "ab", units=True).tolist() == [[1, 2], [3, 4]]
+    np.testing.assert_equal(inputs(path, "ab", missing_values=marker), [[NAN, NAN], [1, 2], [3, 4]])
+
+
+@pytest.mark.parametrize("line", ["# 3,9,9", "#3,9,9"])
+@pytest.mark.parametrize("at", [0, 1, 3])
+def test_a_row_that_starts_with_a_number_can_be_commented_out(line, at, save):
+    lines = ["1,1,2", "2,3,4", "#N/A,5,6", "5,7,8"]
+    lines.insert(at, line)
+    source = open_path(save("\n".join(["id,x,y", *lines])), inputs="x")
+    assert values(source).tolist() == [[1, 2], [3, 4], [5, 6], [7, 8]]
+
+
+def test_comments_may_have_no_space(save):
+    assert values(open_path(save("n,x,y\na,1,2\n#b,9,9\nc,3,4\n"), comments=True)).tolist() == [
+        [1, 2],
+        [3, 4],
+    ]
+
+
+@pytest.mark.parametrize("years", [(1955, 1962), (1961, 1972), (1945, 1975), (1999, 2055)])
+def test_first_year_settles_the_century(years, save):
+    path = save("x,y\n" + "".join(f"15/06/{year % 100:02},1\n" for year in years))
+    with pytest.raises(InputError, match="`first_year`"):
+        open_path(path)
+    source = open_path(path, first_year=years[0])
+    days = np.diff(np.array([f"{year}-06-15" for year in years], "M8[D]")).astype(int)
+    assert source.schema.inputs[0].origin == f"{years[0]}-06-15"
+    assert values(source)[:, 0].tolist() == [0, *days]
+
+
+def test_a_century_that_does_not_suit_the_model_is_refused(save):
+    schema = open_path(save("x,y\n15/06/1920,1\n15/06/1930,2\n")).schema
+    with pytest.raises(InputError, match="`first_year`"):
+        open_inputs(save("x\n15/06/21\n"), schema, ReadSettings(date_format="%d/%m/%y"))
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_doubtful_century_deep_in_a_large_file(save):
+    with pytest.raises(InputError, match="`first_year`"):
+        open_path(save("x,y\n" + "".join(f"15/06/{year},1\n" * 50 for year in range(40, 80))))
+
+
+@pytest.mark.parametrize(("cells", "grouped"), [("920 1.025", [920, 1025]), ("7 1.020", [7, 1020])])
+def test_a_point_among_whole_numbers(cells, grouped, save):
+    path = save("\n".join(["a", *cells.split()]))
+    with pytest.raises(InputError, match="`decimal`"):
+        inputs(path, "a")
+    assert inputs(path, "a", decimal=",")[:, 0].tolist() == grouped
+
+
+@pytest.mark.parametrize("cells", ["1.020 2.500", "0 1.020", "2 1.125", "920 1.020 1.5", "1500 1.020"])
+def test_a_point_that_is_plainly_decimal(cells, save):
+    assert inputs(save("\n".join(["a", *cells.split()])), "a")[:, 0].tolist() == list(
+        map(float, cells.split())
+    )
+
+
+@pytest.mark.parametrize("form", ["pandas", "nullable", "polars", "csv", "parquet", "npy"])
+def test_long_whole_numbers_are_refused_where_rounding_would_matter(form, tmp_path):
+    def fit(step):
+        frame = pd.DataFrame({"t": 1_700_000_000_000_000_001 + step * np.arange(9), "y": np.arange(9.0)})
+        frames = {"pandas": frame, "nullable": frame.convert_dtypes(), "polars": pl.from_pandas(frame)}
+        if form in frames:
+            return polytorch.fit(frames[form][["t"]], frame["y"], degree=1)
+        frame.to_csv(tmp_path / "a.csv", index=False)
+        frame.to_parquet(tmp_path / "a.parquet")
+        np.save(tmp_path / "a.npy", frame.to_records(index=False))
+        return polytorch.fit(open_path(tmp_path / f"a.{form}"), degree=1)
+
+    with pytest.raises(InputError, match=r"'t'.*multiples of 256.*span only 800;"):
+        fit(100)
+    assert fit(10**9).rmse < 1e-6
+
+
+def test_logarithms_do_not_hide_totals(save):
+    with pytest.raises(InputError, match=r"line 14 .*totals"):
+        open_path(save("n,x,y\n" + SQUARES + ",78,650\n"), log="y")

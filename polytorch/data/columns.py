@@ -1,6 +1,7 @@
 """What frames and files share: finding a column by name, counting dates, and taking logarithms."""
 
 import difflib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, TypeVar
@@ -19,6 +20,8 @@ Kind = Literal["number", "date", "time"]  # a time is a time of day or a duratio
 UNITS: dict[str, Literal["D", "h", "s"]] = {"day": "D", "hour": "h", "second": "s"}
 MIDNIGHT = "00:00"
 LISTED_NAMES = 20
+EXACT_WHOLE = 2**53
+FEWEST_STEPS = 500_000  # of float64 across a column, for rounding to stay within a millionth of its span
 GARBLED = "\N{REPLACEMENT CHARACTER}"  # stands for bytes that do not decode
 SET_ENCODING = "set `encoding`, perhaps to cp1252"
 
@@ -53,6 +56,7 @@ def listed(names: Sequence[str]) -> str:
 def describe(name: str, values: np.ndarray) -> Column:
     """A column for `values`. Dates count from the earliest, in a unit that suits their span."""
     if values.dtype.kind not in "Mm":
+        refuse_rounding(name, values)
         return Column(name)
     known = values[~np.isnat(values)]
     if len(known) == 0:
@@ -65,6 +69,19 @@ def describe(name: str, values: np.ndarray) -> Column:
         unit = "day"
     origin = known.min().astype(f"M8[{UNITS[unit]}]").astype("M8[D]" if unit == "day" else "M8[s]")
     return Column(name, origin=str(origin), unit=unit)
+
+
+def refuse_rounding(name: str, values: np.ndarray) -> None:
+    """float64 rounds whole numbers of 17 digits, which matters where they differ only in the last few."""
+    if values.dtype.kind not in "iuO" or not len(values):
+        return
+    low, high = int(values.min()), int(values.max())
+    if (largest := max(-low, high)) > EXACT_WHOLE and 0 < high - low < FEWEST_STEPS * math.ulp(largest):
+        raise InputError(
+            f"column {name!r} has whole numbers near {low} that float64 would round to multiples of "
+            f"{math.ulp(largest):.0f}, though they span only {high - low}; "
+            "subtract an offset, or leave it out"
+        )
 
 
 def kind_of(column: Column) -> Kind:

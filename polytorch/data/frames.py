@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.data.columns import describe, find, to_numbers
+from polytorch.data.columns import EXACT_WHOLE, describe, find, listed, to_numbers
 from polytorch.data.schema import Column, Schema, numbered
 from polytorch.data.source import BATCH_BYTES
 from polytorch.errors import InputError
@@ -34,6 +34,11 @@ class Frame:
         names, wanted = self.names, [column.name for column in schema.inputs]
         if self.numbered and set(wanted) <= set(labels := _default_labels(len(self.series))):
             names = labels  # the model was fitted to some of these columns, or to all in another order
+        if not schema.named and names and sorted(names) == sorted(_default_labels(len(wanted))):
+            raise InputError(
+                f"x has the columns {listed(names)}, but the model's inputs have no names to match them by; "
+                "give x.sort_index(axis=1) to go by these labels, or x.to_numpy() to go by position"
+            )
         if names is None or not schema.named:
             return self
         order = [find(name, names, "x") for name in wanted]
@@ -54,7 +59,7 @@ class Frame:
 
     def _describe(self, name: str, series: Series) -> Column:
         head = _typed(series(slice(0, 1)), name, 0)
-        if self.rows == 0 or (head.dtype.kind not in "Mm" and not np.isnan(head[0])):
+        if self.rows == 0 or (head.dtype.kind not in "Mm" and abs(float(head[0])) < EXACT_WHOLE):
             return Column(name)
         return describe(name, _typed(series(slice(0, BATCH_BYTES // 8)), name, 0))
 
@@ -105,6 +110,8 @@ def _pandas_series(column: Any) -> Series:
         return column.to_numpy().__getitem__
     if getattr(dtype, "tz", None) is not None:
         return lambda rows: values[rows].tz_convert(None).to_numpy()
+    if dtype.kind in "iu" and not column.hasnans:
+        return lambda rows: values[rows].to_numpy(dtype.numpy_dtype)
     if dtype.kind in "fiub":
         return lambda rows: values[rows].to_numpy(np.float64, na_value=np.nan)
     if hasattr(values, "to_timestamp"):

@@ -73,6 +73,8 @@ class ReadSettings(Settings):
     """The decimal mark. The other one may then separate thousands."""
     header: bool | None = None
     """Whether the first line of the table names the columns."""
+    units: bool | None = None
+    """Whether the line below the header holds units, to be left out."""
     names: Texts = ()
     """A name for each column, in place of the file's own."""
     skip: int | None = Field(default=None, ge=0)
@@ -83,6 +85,8 @@ class ReadSettings(Settings):
     """Whether a line such as `# 3,1,2` is a comment, or a row whose label starts with #."""
     date_format: str | None = None
     """How dates are written, such as %d/%m/%Y or %m/%d/%Y %H:%M."""
+    first_year: int | None = Field(default=None, ge=1000, le=9900)
+    """The earliest year that two digits can stand for: with 1950, 55 is 1955 and 49 is 2049."""
     sheet: Text | None = None
     """The sheet of a workbook that holds the table."""
     encoding: str = "utf-8-sig"

@@ -9,7 +9,7 @@ from functools import cached_property
 import duckdb
 import numpy as np
 
-from polytorch.data.columns import GARBLED, SET_ENCODING, Kind
+from polytorch.data.columns import GARBLED, SET_ENCODING, Kind, kind_of
 from polytorch.data.files.database import fetch, literal, literals
 from polytorch.data.schema import Column
 from polytorch.data.settings import ReadSettings
@@ -42,6 +42,7 @@ DAYS += [
     for month in ("%b", "%B")
 ]
 TIMES = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%H.%M.%S", "%I:%M:%S %p", "%I:%M %p")
+DOUBTFUL_YEAR = 2050  # from here on, spreadsheets and C disagree on the century of two digits
 ANTIQUITY = int(np.datetime64("1000-01-01", "us").astype(np.int64))
 
 
@@ -52,6 +53,7 @@ class Spelling:
     kind: Kind
     decimal: str = "."
     formats: tuple[str, ...] = ()  # for dates, none means ISO 8601
+    first_year: int | None = None  # that two digits can stand for, if the user has said
 
     def quick_sql(self, cell: str, markers: Sequence[str]) -> str:
         """Like `sql` and much faster, but NULL also for padding, thousands and most markers. 1_1 is 11."""
@@ -81,6 +83,9 @@ class Spelling:
             return f"epoch_us(try_strptime({cell}, {literals(self.formats)})::TIME)"
         if self.formats:
             moment = f"try_strptime({cell}, {literals(self.formats)})"
+            if self.first_year and self._has_short_years:
+                years = f"{self.first_year} + (year({moment}) + {100 - self.first_year % 100}) % 100"
+                moment = f"{moment} + to_years(({years} - year({moment}))::INTEGER)"
         else:  # reading a time zone is slow, so only cells that end in one pay for it
             zoned = f"TRY_CAST({cell} AS TIMESTAMPTZ)::TIMESTAMP"
             has_zone = f"regexp_matches({cell}, ':[0-9.]+ ?[-+A-Za-z]')"
@@ -94,6 +99,17 @@ class Spelling:
             return doubles
         elapsed = doubles * np.timedelta64(1, "us")
         return elapsed if self.kind == "time" else np.datetime64(0, "us") + elapsed
+
+    def values(self, doubles: np.ndarray, column: Column) -> np.ndarray:
+        """`typed`, once the century of the years is beyond doubt."""
+        values = self.typed(doubles)
+        if self._has_short_years and self.first_year is None:
+            _refuse_doubtful_century(values, column)
+        return values
+
+    @property
+    def _has_short_years(self) -> bool:
+        return bool(self.formats) and "%y" in self.formats[0]
 
     def complaint(self, place: str, name: str, cell: str) -> InputError:
         if GARBLED in cell:
@@ -178,7 +194,6 @@ class Speller:
                     f"column {column.name!r}: {self.samples[position][differing[0]]!r} can be read in two "
                     f"ways; set `date_format` to {best.formats[0]} or {rival.formats[0]}"
                 )
-        _refuse_split_century(best, values, column.name)
         return best
 
     def spelled(self, position: int, column: Column) -> Column:
@@ -195,11 +210,14 @@ class Speller:
         if column.date_format and not self.reading.date_format:
             for spelling, values in self._best([_dated(column.date_format)], self.samples[position]):
                 if not np.isnan(values).any():
-                    _refuse_split_century(spelling, values, column.name)
                     return spelling
         return None
 
-    def moments(self, position: int) -> np.ndarray:
+    def sample(self, position: int) -> np.ndarray:
+        if self.kind(position) in ("number", None):
+            cells = self.samples[position]
+            whole = all(re.fullmatch(r"[-+]?\d{16,40}", cell) for cell in cells)
+            return np.array(list(map(int, cells)) if whole else [], object)
         spelling, values = self._readings(position)[0]
         return spelling.typed(values)
 
@@ -217,6 +235,7 @@ class Speller:
     def _best(self, spellings: Sequence[Spelling], cells: Sequence[str]) -> list[tuple[Spelling, np.ndarray]]:
         if not spellings or not cells:
             return []
+        spellings = [replace(each, first_year=self.reading.first_year) for each in spellings]
         expressions = [spelling.sql("cell", self.markers) for spelling in spellings]
         lines = literal("\n".join(" ".join(cell.replace("\0", "?").split()) for cell in cells))
         try:
@@ -242,7 +261,7 @@ class Speller:
             return "."
         if self._marks == {","} and foreign:
             return ","
-        if column.decimal or not (self._marks or foreign):
+        if column.decimal or not (self._marks or foreign or _points_may_group(own)):
             return column.decimal or "."
         raise InputError(
             f"column {column.name!r}: {doubtful!r} can be read in two ways; set `decimal` to '.' or ','"
@@ -253,15 +272,18 @@ class Speller:
         return {mark for sample in self.samples if (mark := _usual_mark(_spread(sample)))}
 
 
-def _refuse_split_century(spelling: Spelling, values: np.ndarray, name: str) -> None:
-    """%y reads 68 as 2068 and 69 as 1969, which tears apart years that lie closest across that point."""
-    if spelling.formats and "%y" in spelling.formats[0]:
-        years = np.unique(spelling.typed(values[~np.isnan(values)]).astype("M8[Y]").astype(int)) + 1970
-        if len(years) > 1 and years[0] + 100 - years[-1] <= np.diff(years).max():
-            raise InputError(
-                f"column {name!r} has years of two digits that would be read as {years[0]} and "
-                f"{years[-1]}, but may lie in one century; write the years with four digits"
-            )
+def _refuse_doubtful_century(dates: np.ndarray, column: Column) -> None:
+    """Two digits are read as 1969 to 2068. A century more or less may suit the other years better."""
+    years = np.unique(dates[~np.isnat(dates)].astype("M8[Y]").astype(int)) + 1970
+    if not len(years):
+        return
+    origin = int(str(column.origin)[:4]) if kind_of(column) == "date" else years[0]
+    torn = len(years) > 1 and years[0] + 100 - years[-1] <= np.diff(years).max()
+    if torn or years[-1] >= min(DOUBTFUL_YEAR, origin + 80) or years[0] < origin - 60:
+        raise InputError(
+            f"column {column.name!r} has years of two digits, which need not mean {years[0]} to {years[-1]}; "
+            "set `first_year` to the earliest year that they can stand for, such as 1950"
+        )
 
 
 def _usual_mark(cells: Sequence[str]) -> str | None:
@@ -270,6 +292,13 @@ def _usual_mark(cells: Sequence[str]) -> str | None:
     fitting = ([mark for mark, pattern in NUMBERS.items() if pattern.fullmatch(cell)] for cell in marked)
     votes = Counter(marks[0] for marks in fitting if len(marks) == 1)
     return max(votes, key=votes.__getitem__, default=None)
+
+
+def _points_may_group(cells: Sequence[str]) -> bool:
+    """Whether 1.020 may be a thousand and twenty, as it may beside 920, or beside 7 if it ends in a zero."""
+    widest = max((len(digits) for cell in cells if (digits := cell.lstrip("-+0")).isdecimal()), default=0)
+    padded = any("." in cell and cell.endswith("0") for cell in cells)
+    return widest == 3 or (padded and widest in (1, 2))
 
 
 def _spread(cells: Sequence[str]) -> Sequence[str]:

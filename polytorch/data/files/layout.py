@@ -1,6 +1,7 @@
 """Where the table is in a text file: its separator, its header and its first row."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -19,6 +20,11 @@ SEPARATORS = ("\t", ";", "|", ",", SPACE)
 EXAMINED_ROWS = 300
 EXAMINED_CELLS = 20  # of each row
 YEARS = range(1800, 2201)
+UNIT = re.compile(
+    r"[(\[].*[)\]]|[-=_]{3,}|.*[°%^²³$€£¥].*|\w+/[\w/]+|deg(rees?)? ?[CFK]?"
+    r"|[pnuµμmcdhkMG]?(m|g|s|[lL]|A|V|W|Wh|J|N|Pa|Hz|bar|mol|B|Ω)[23]?|[CFKht]|ft|in|lbs?|mph|rpm|psi|pp[mb]|USD|EUR"
+    r"|(?i:sec|second|min|minute|hr|hour|day|week|month|yr|year|(milli|centi|kilo)?(met(re|er)|gram))s?"
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,14 @@ class Layout:
     first_line: int  # of the rows
     valued: Sequence[int]  # the columns that hold numbers or dates
     hash_labels: bool  # rows have labels such as `# 3`, which are not comments
+    comments: bool | None  # as the user set it
+
+    def is_comment(self, record: Record) -> bool:
+        """`#3,1,2` is one too, where rows start with a number or the user says so."""
+        if not record.starts_with("#") or record.cells[0].lower() in MARKERS:
+            return False
+        commented_out = self.comments is None and 0 in self.valued and is_value(record.cells[0][1:])
+        return self.comments or commented_out or is_comment(record, self.fields, self.hash_labels)
 
 
 class Merit(NamedTuple):
@@ -69,7 +83,7 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
 
     absent = markers(reading)
     valued = _valued_columns([row for row in rows if len(row.cells) == fields], absent)
-    header, body = _divide(rows, valued, absent, sought, reading.header)
+    header, body = _divide(rows, valued, absent, sought, reading, label)
     first_line = body[0].line if body else top[-1].line + 1
     if header is None and reading.header is None:
         header = _commented_header(lines, first_line, separator, fields)
@@ -93,7 +107,7 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
         )
     width = max(width, header.filled if header and named else 0, min(len(reading.names), fields))
     names = given_names(reading.names, width, label) or (header and [*header.cells, *[""] * width][:width])
-    return Layout(separator, fields, width, names or None, first_line, valued, hash_labels)
+    return Layout(separator, fields, width, names or None, first_line, valued, hash_labels, reading.comments)
 
 
 def _top(lines: Iterable[str], separator: str, first_line: int) -> Iterator[Record]:
@@ -186,7 +200,8 @@ def _divide(
     valued: Sequence[int],
     absent: Sequence[str],
     sought: set[str],
-    header: bool | None,
+    reading: ReadSettings,
+    label: str,
 ) -> tuple[Record | None, Sequence[Record]]:
     """The header, if there is one, and the rows of data. What lies above both is a title."""
 
@@ -204,7 +219,7 @@ def _divide(
         """The most words, then the fewest amounts and units in brackets, then the nearest to the data."""
         return tallies[at].words, -tallies[at].amounts, -"".join(rows[at].cells).count("("), at
 
-    tallies = list(map(tally, rows))
+    header, tallies = reading.header, list(map(tally, rows))
     naming = [at for at, row in enumerate(rows) if sought and sought <= set(map(fold, row.cells))]
     start = naming[0] + 1 if naming and header is not False else 0
     first = next(filter(is_data, range(start, len(rows))), len(rows))
@@ -229,7 +244,16 @@ def _divide(
     else:
         return None, headless
     below = tallies[chosen + 1] if chosen + 1 < len(rows) else Tally(0, 0, 0, 0)
-    has_units = below.words >= 2 and not below.values and not below.amounts  # or a ruler
+    has_units = reading.units
+    if has_units is None:
+        has_units = below.words >= 2 and not below.values and not below.amounts
+        if has_units and not any(
+            UNIT.fullmatch(cell) for cell in rows[chosen + 1].cells if cell.lower() not in absent
+        ):
+            raise InputError(
+                f"line {rows[chosen + 1].line} of {label} has only words, which may be units or a row; "
+                "set `units` to true to leave it out, or to false to read it"
+            )
     return rows[chosen], rows[chosen + 1 + has_units :]
 
 

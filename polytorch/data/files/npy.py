@@ -46,7 +46,7 @@ class NpyTable(Table):
         return KINDS.get(self.columns[position].dtype.kind)
 
     def sample(self, position: int) -> np.ndarray:
-        return self.columns[position][: self.step]
+        return self.columns[position][: self.step] if self.kind(position) else np.empty(0)
 
     def source(self, selection: Selection) -> FileSource:
         for position, column in zip(selection.positions, selection.columns, strict=True):

@@ -66,7 +66,11 @@ class ParquetTable(Table):
 
     def sample(self, position: int) -> np.ndarray:
         if self.types[position] == "VARCHAR":
-            return self.speller.moments(position)
+            return self.speller.sample(position)
+        if self.types[position] in ("BIGINT", "UBIGINT"):
+            return self._head(position, self.cells[position])
+        if self.kind(position) in ("number", None):
+            return np.empty(0)
         spelling, expression = self._reader(position, Column(""))
         return spelling.typed(self._head(position, expression))
 
@@ -76,26 +80,23 @@ class ParquetTable(Table):
         return super().spelled(position, column)
 
     def source(self, selection: Selection) -> FileSource:
-        pairs = zip(selection.positions, selection.columns, strict=True)
-        readers = [self._reader(position, column) for position, column in pairs]
+        spellings, expressions = zip(*map(self._reader, selection.positions, selection.columns), strict=True)
 
         def piece(start: int, stop: int) -> np.ndarray:
-            columns = self._fetch([expression for _, expression in readers], self._range(start, stop))
+            columns = self._fetch(expressions, self._range(start, stop))
             for index, values in enumerate(columns):
                 if np.ma.is_masked(values):
                     row = start + int(np.ma.getmaskarray(values).argmax())
-                    cell = self._fetch([self.cells[selection.positions[index]]], self._range(row, row + 1))[
-                        0
-                    ][0]
-                    raise readers[index][0].complaint(self._locate(row), selection.columns[index].name, cell)
-            raw = (
-                spelling.typed(np.asarray(each)) for (spelling, _), each in zip(readers, columns, strict=True)
-            )
-            values = selection.encode(raw, stop - start)
-            return take_logs(values, selection.columns, lambda row: self._locate(start + row))
+                    [[cell]] = self._fetch(
+                        [self.cells[selection.positions[index]]], self._range(row, row + 1)
+                    )
+                    raise spellings[index].complaint(self._locate(row), selection.columns[index].name, cell)
+            raw = map(Spelling.values, spellings, map(np.asarray, columns), selection.columns)
+            matrix = selection.encode(raw, stop - start)
+            return take_logs(matrix, selection.columns, lambda row: self._locate(start + row))
 
-        step = max(BATCH_BYTES // (8 * len(readers)), 1)
-        matrix = in_pieces(piece, sorted({*self.starts, *range(0, self.starts[-1], step)}), len(readers))
+        step = max(BATCH_BYTES // (8 * len(spellings)), 1)
+        matrix = in_pieces(piece, sorted({*self.starts, *range(0, self.starts[-1], step)}), len(spellings))
         return FileSource(selection, self.starts[-1], matrix, self._locate)
 
     def _reader(self, position: int, column: Column) -> tuple[Spelling, str]:

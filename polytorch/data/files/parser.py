@@ -19,7 +19,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from polytorch.data.files.cells import Speller, Spelling, is_number
 from polytorch.data.files.database import fetch, literal
 from polytorch.data.files.layout import Layout
-from polytorch.data.files.records import SPACE, Record, is_comment, resembles_row, split
+from polytorch.data.files.records import SPACE, Record, resembles_row, split
 from polytorch.data.files.streams import Block
 from polytorch.data.files.table import Selection
 from polytorch.data.files.totals import refuse_labelled_last
@@ -96,7 +96,7 @@ class Parser:
         for record in split(io.StringIO(block.data.decode()), self.layout.separator, block.first_line):
             # A prediction is owed to a row whose every value is missing, but not to a gap between rows.
             owed = not self.selection.training and (len(record.cells) >= width or width == 1)
-            if is_comment(record, self.layout.fields, self.layout.hash_labels):
+            if self.layout.is_comment(record):
                 self._refuse_doubtful_comment(record)
             elif owed or any(record.cells):
                 yield record
@@ -104,7 +104,7 @@ class Parser:
     def _refuse_doubtful_comment(self, record: Record) -> None:
         """Where rows start with a label, `# 3,1,2` may be one of them."""
         labelled = 0 not in self.layout.valued
-        if labelled and self.speller.reading.comments is None and resembles_row(record, self.layout.fields):
+        if labelled and self.layout.comments is None and resembles_row(record, self.layout.fields):
             raise InputError(
                 f"{self._place(record.line)} starts with # but may be a row; "
                 "set `comments` to true to leave out such lines, or to false to read them"
@@ -169,8 +169,7 @@ class Parser:
             self.memory.rm_file(name)
 
     def _encode(self, columns: Sequence[np.ndarray], lines: Sequence[int]) -> Parsed:
-        pairs = zip(self.spellings, columns, strict=True)
-        raw = (spelling.typed(np.asarray(values)) for spelling, values in pairs)
+        raw = map(Spelling.values, self.spellings, map(np.asarray, columns), self.selection.columns)
         return Parsed(self.selection.encode(raw, len(lines)), lines)
 
     def _place(self, line: int) -> str:

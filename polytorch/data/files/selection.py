@@ -31,7 +31,7 @@ def select_for_training(table: Table, settings: DataSettings) -> Selection:
             )
         if dated and position not in inputs:
             raise InputError(f"column {name!r} holds dates or times, which can only be among the `inputs`")
-        column = describe(name, table.sample(position)) if dated else Column(name)
+        column = describe(name, table.sample(position))
         column = table.spelled(position, column)
         columns.append(column if table.names else replace(column, position=position))
 

@@ -55,7 +55,7 @@ class Table(ABC):
 
     @abstractmethod
     def sample(self, position: int) -> np.ndarray:
-        """Some of the values in a column of dates or times, to choose an origin and a unit."""
+        """Some of the values of a column, if they are dates, times or long whole numbers: see `describe`."""
 
     def spelled(self, position: int, column: Column) -> Column:
         """`column`, with the way that this file writes its values, if they are text."""

@@ -13,7 +13,7 @@ from polytorch.data.files.database import connect
 from polytorch.data.files.intake import Intake
 from polytorch.data.files.layout import find_layout
 from polytorch.data.files.parser import Parser
-from polytorch.data.files.records import is_comment, split
+from polytorch.data.files.records import split
 from polytorch.data.files.table import Selection, Table
 from polytorch.data.files.totals import refuse_labelled_first, refuse_summed_totals
 from polytorch.data.schema import Column
@@ -49,11 +49,7 @@ class TextTable(Table):
         self.width, self.names = layout.width, layout.names
         body = lines[layout.first_line - 1 :]
         records = split(body, layout.separator, layout.first_line)
-        rows = [
-            row
-            for row in records
-            if any(row.cells) and not is_comment(row, layout.fields, layout.hash_labels)
-        ]
+        rows = [row for row in records if any(row.cells) and not layout.is_comment(row)]
         self.head, self.first_row = "".join(body), rows[0] if rows else None
         rows = rows[: len(rows) - (reading.footer or 0)]
         samples = [[cells[each] for _, cells in rows if each < len(cells)] for each in range(self.width)]
@@ -66,7 +62,7 @@ class TextTable(Table):
         return not self.speller.samples[position]
 
     def sample(self, position: int) -> np.ndarray:
-        return self.speller.moments(position)
+        return self.speller.sample(position)
 
     def spelled(self, position: int, column: Column) -> Column:
         return self.speller.spelled(position, column)
