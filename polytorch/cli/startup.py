@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from polytorch.experiment.config import ConfigSource, load_config
@@ -19,9 +20,10 @@ SWITCH_SECONDS = 2e-5  # the parser needs the interpreter often and briefly, and
 def head_start(
     config: ConfigSource, overrides: Sequence[str], resume: bool
 ) -> Iterator["TrainingFile | None"]:
-    """The config's file, partly read. A resumed run may need no rows, and workers must first meet."""
-    shared = os.environ.get("WORLD_SIZE", "1") != "1"
-    if resume or shared or (data := load_config(config, overrides).data).path is None:
+    """The config's file, partly read, unless the run is resumed and so may need no rows."""
+    shared = os.environ.get("WORLD_SIZE", "1") != "1"  # workers must meet before any can report an error
+    piped = isinstance(config, Path) and not config.is_file()  # the run has to read it again
+    if resume or shared or piped or (data := load_config(config, overrides).data).path is None:
         yield None
         return
     from polytorch.data.files import open_file
