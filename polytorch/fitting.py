@@ -18,7 +18,7 @@ from polytorch.result import Result
 from polytorch.settings import FitSettings
 from polytorch.solvers.exact import Method
 from polytorch.solvers.monitor import Logger
-from polytorch.threads import serial_torch
+from polytorch.threads import calculating
 from polytorch.training import solve, train
 from polytorch.verdict import warn_about
 
@@ -75,7 +75,7 @@ def fit_source(
 
 @contextmanager
 def fitting() -> Iterator[None]:
-    with torch.no_grad(), serial_torch(), explaining_memory():
+    with torch.no_grad(), calculating(), explaining_memory():
         yield
 
 

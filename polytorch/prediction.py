@@ -15,7 +15,7 @@ from polytorch.data.source import Source
 from polytorch.errors import ExtrapolationWarning, InputError, warn
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.reference import Kernels
-from polytorch.threads import serial_torch
+from polytorch.threads import calculating
 
 if TYPE_CHECKING:
     from polytorch.result import Result
@@ -26,12 +26,12 @@ CHUNK_VALUES = 2**17  # within the cache
 FOLDED_MEAN = 16  # a mean of up to this many deviations joins the bias, which saves a pass
 
 
-@serial_torch()
+@calculating()
 def predict(result: "Result", x: Any, check_range: bool = True) -> Any:
     return _like(x, result, predict_batches(result, as_inputs(x, result.schema), check_range))
 
 
-@serial_torch()
+@calculating()
 def interval(result: "Result", x: Any, level: float, kind: IntervalKind, weight: Any) -> tuple[Any, Any]:
     batches = interval_batches(result, as_inputs(x, result.schema), level, kind, weight)
     lower, upper = zip(*(bounds for _, *bounds in batches), strict=True)
@@ -149,9 +149,7 @@ def _inputs(result: "Result", source: Source, check_range: bool) -> Iterator[Ten
 
 def _straying_columns(x: Tensor, low: np.ndarray, high: np.ndarray, kernels: type[Kernels]) -> list[int]:
     """Found at the speed of memory, so rows within the range pay for no count."""
-    least, most, total, _ = (
-        kernels.summarise(x, None, x.new_zeros(len(low), dtype=torch.float64)).cpu().numpy()
-    )
+    least, most, total, *_ = kernels.summarise(x, None).cpu().numpy()
     for at in np.flatnonzero(np.isnan(total)):  # a NaN hides the extremes
         least[at], most[at] = map(float, x[:, at].nan_to_num((low[at] + high[at]) / 2).aminmax())
     return np.flatnonzero((least < low) | (most > high)).tolist()

@@ -1,25 +1,31 @@
 """Who may use the cores.
 
-torch's OpenMP threads spin between operations. That takes cores from the kernels, makes a fit ten times
-slower on a busy machine, and hangs a forked child. So during a fit torch runs on the calling thread alone,
-and the parallel work goes to one ordinary pool, on as many threads as torch had.
+The threads of OpenMP and of BLAS spin between operations. That takes cores from the kernels, makes a fit ten
+times slower on a busy machine, and hangs a forked child. So during a fit torch and NumPy run on the calling
+thread alone, and the parallel work goes to one ordinary pool, on as many threads as torch had.
 """
 
+import ctypes
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import cache
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
+
+# After `torch.set_num_threads`, MKL has a count of its own for that thread. Not every torch has MKL.
+_swap_mkl_threads = getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", lambda count: count)
 
 
 class _ThisThread(threading.local):
@@ -30,7 +36,7 @@ class _Process:
     forked = False
     blas_lock = threading.Lock()
     blas_holders = 0
-    blas_limit: Any = None
+    blas_counts: tuple[int, ...] = ()
 
 
 _this_thread = _ThisThread()
@@ -42,41 +48,35 @@ def thread_count() -> int:
 
 
 @contextmanager
-def serial_torch() -> Iterator[None]:
-    """Hold torch to the calling thread. OpenMP keeps its count per thread, so no other is affected."""
+def calculating() -> Iterator[None]:
+    """Hold torch and NumPy to the calling thread, and have NumPy overflow as silently as torch does."""
     before, _this_thread.budget = _this_thread.budget, thread_count()
+    counts = _swap_torch_threads(1, 1)
+    _hold_blas()
     try:
-        with _openmp_threads(1):
+        with np.errstate(all="ignore"):
             yield
     finally:
+        _release_blas()
+        _swap_torch_threads(*counts)
         _this_thread.budget = before
 
 
 @contextmanager
 def threaded_torch(worthwhile: bool) -> Iterator[None]:
     """Lend torch the threads for one long operation, such as a large factorisation."""
-    with _openmp_threads(thread_count() if worthwhile and not _Process.forked else 1):
+    if not worthwhile or _Process.forked:
         yield
-
-
-@contextmanager
-def serial_blas() -> Iterator[None]:
-    """Hold NumPy's BLAS to one thread per call. Its count is global, so the last to leave restores it."""
-    with _Process.blas_lock:
-        if not _Process.blas_holders:
-            _Process.blas_limit = _libraries("blas").limit(limits=1)
-        _Process.blas_holders += 1
+        return
+    counts = _swap_torch_threads(thread_count(), thread_count())
     try:
         yield
     finally:
-        with _Process.blas_lock:
-            _Process.blas_holders -= 1
-            if not _Process.blas_holders:
-                _Process.blas_limit.restore_original_limits()
+        _swap_torch_threads(*counts)
 
 
 def submit(function: Callable[..., Answer], *arguments: Any) -> Future[Answer]:
-    return _pool().submit(function, *arguments)
+    return _pool().submit(copy_context().run, function, *arguments)
 
 
 def in_parallel(function: Callable[[Item], Answer], items: Iterable[Item]) -> Iterator[Answer]:
@@ -96,35 +96,41 @@ def in_parallel(function: Callable[[Item], Answer], items: Iterable[Item]) -> It
         yield pending.popleft().result()
 
 
-@contextmanager
-def _openmp_threads(count: int) -> Iterator[None]:
+def _swap_torch_threads(openmp: int, mkl: int) -> tuple[int, int]:
+    """Set this thread's counts, and return the old ones. `torch.set_num_threads` would affect new threads."""
     before = torch.get_num_threads()
-    if count != before:
-        _set_openmp_threads(count)
-    try:
-        yield
-    finally:
-        if count != before:
-            _set_openmp_threads(before)
+    if openmp != before:
+        for library in _libraries("openmp"):
+            library.set_num_threads(openmp)
+    return before, _swap_mkl_threads(mkl)
 
 
-def _set_openmp_threads(count: int) -> None:
-    for library in _libraries("openmp").lib_controllers:
-        library.set_num_threads(count)
+def _hold_blas() -> None:
+    """BLAS has one count for the process: the first to come lowers it, and the last to leave restores it."""
+    with _Process.blas_lock:
+        if not _Process.blas_holders:
+            _Process.blas_counts = tuple(library.num_threads for library in _libraries("blas"))
+            for library in _libraries("blas"):
+                library.set_num_threads(1)
+        _Process.blas_holders += 1
+
+
+def _release_blas() -> None:
+    with _Process.blas_lock:
+        _Process.blas_holders -= 1
+        if not _Process.blas_holders:
+            for library, count in zip(_libraries("blas"), _Process.blas_counts, strict=True):
+                library.set_num_threads(count)
 
 
 @cache
-def _libraries(kind: str) -> ThreadpoolController:
-    return ThreadpoolController().select(user_api=kind)
+def _libraries(kind: str) -> list[Any]:
+    return ThreadpoolController().select(user_api=kind).lib_controllers
 
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    def become_worker() -> None:
-        torch.get_num_threads()  # torch sets a thread's count on first use, so let that happen first
-        _set_openmp_threads(1)
-
-    return ThreadPoolExecutor(os.cpu_count(), "polytorch", become_worker)
+    return ThreadPoolExecutor(os.cpu_count(), "polytorch", _swap_torch_threads, (1, 1))
 
 
 def _after_fork() -> None:

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from polytorch.analysis.evidence import gather_evidence
 from polytorch.analysis.inference import per_target
 from polytorch.analysis.metrics import measure_gap, predictor, squared_errors
 from polytorch.errors import InputError
 from polytorch.figures import PerTarget
+from polytorch.host import Array, as_array
 from polytorch.job import Job
 from polytorch.kernels.reference import Kernels
 from polytorch.model.polynomial import Polynomial
@@ -122,7 +122,7 @@ def _result(
         rows=survey.rows,
         dropped_rows=job.selection.dropped_rows,
         rank=solution.rank,
-        rmse=per_target((solution.squares / survey.total_weight).sqrt() * problem.basis.scales.target_scale),
+        rmse=per_target(np.sqrt(solution.squares / survey.total_weight) * problem.target_scale),
         r2=_r2(solution.squares, problem.total_squares),
         gap_estimate=solution.gap_estimate,
         passes=rows_seen / survey.rows,
@@ -140,13 +140,15 @@ def _result(
             tried + ("; raise max_degree to try more" if search.degree == max(search.errors) else "")
         )
     if validation is not None:
-        mean_squares = squared_errors(validation, model, job.kernels) / validation.survey.total_weight
+        mean_squares = (
+            as_array(squared_errors(validation, model, job.kernels)) / validation.survey.total_weight
+        )
         result.validation_rows = validation.survey.rows
-        result.validation_rmse = per_target(mean_squares.sqrt())
-        result.validation_r2 = _r2(mean_squares, validation.survey.targets.deviation.square())
+        result.validation_rmse = per_target(np.sqrt(mean_squares))
+        result.validation_r2 = _r2(mean_squares, validation.survey.targets.deviation**2)
     return result
 
 
-def _r2(squares: Tensor, total: Tensor) -> PerTarget:
+def _r2(squares: Array, total: Array) -> PerTarget:
     """A constant target scores 1 if it is met and 0 if not."""
-    return per_target((1 - squares / total).where(total > 0, (squares == 0).double()))
+    return per_target(np.where(total > 0, 1 - squares / total, squares == 0))

@@ -117,6 +117,11 @@ def check_kernels(kernels_class, case, device):
     close(kernels.evaluate(rows.x, weights, case.arithmetic), predictions)
     close(kernels.design(rows, case.arithmetic), (design * np.sqrt(weight)).T, case.arithmetic)
 
+    close(kernels.square_sums(rows.x, weights), (predictions**2).sum(1))
+    change = kernels.gradient(rows.untargeted(), weights, case.arithmetic)
+    close(change[:-1], design.T @ (weight * predictions))
+    close(change[-1], (weight * predictions**2).sum(0))
+
     residual = predictions - (wide(rows.y) - wide(basis.scales.target_center)) / wide(
         basis.scales.target_scale
     )
@@ -127,12 +132,13 @@ def check_kernels(kernels_class, case, device):
     close(sums[-1], (weight * inside * (2 * abs(residual) - inside)).sum(0))
     assert torch.equal(sums, kernels.gradient(rows, weights, case.arithmetic, huber))
 
-    x, pivot = wide(rows.x), rows.x[0].double()
-    offsets = x - wide(pivot)
-    summary = kernels.summarise(rows.x, rows.weight, pivot)
+    x = wide(rows.x)
+    offsets = x - x[0]
+    summary = kernels.summarise(rows.x, rows.weight)
     close(summary[:2], np.array([x.min(0), x.max(0)]), tolerance=0)
-    close(summary[2:], np.array([(weight * offsets).sum(0), (weight * offsets**2).sum(0)]), tolerance=1e-13)
+    close(summary[4], x[0], tolerance=0)
+    close(summary[2:4], np.array([(weight * offsets).sum(0), (weight * offsets**2).sum(0)]), tolerance=1e-13)
     for bad in (torch.nan, torch.inf):
         spoilt = rows.x.clone()
         spoilt[-1, -1] = bad
-        assert not kernels.summarise(spoilt, rows.weight, pivot)[2, -1].isfinite()
+        assert not kernels.summarise(spoilt, rows.weight)[2, -1].isfinite()

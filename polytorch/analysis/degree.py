@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from polytorch.errors import InputError
+from polytorch.host import to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.kernels.terms import count_terms
@@ -68,7 +69,7 @@ def search_degrees(
     else:
         rows = problem.survey.sample.thinned(max(problem.survey.rows // 4, 1), random).rows
         # Far rows stay in training: without them the highest degree would swing wildly just there.
-        central = ((rows.x - problem.coverage.median).abs() <= CENTRAL * problem.coverage.width).all(1)
+        central = problem.coverage.distances(rows.x) <= CENTRAL
         rows = rows.where(central) if central.any() else rows
         if problem.robust:  # a lower Huber fit is no projection of a higher, so each is trained
             each = (problem_at(degree) for degree in range(fixed, fixed + len(ends)))
@@ -85,7 +86,7 @@ def search_degrees(
     errors = losses @ share  # (degrees, targets)
     spreads = ((losses - errors[..., None]).square_() @ share.square()).sqrt()
     best = errors.argmin(0, keepdim=True)
-    exact = EXACT_FIT**2 * problem.typical_squares / problem.survey.total_weight
+    exact = to_device((EXACT_FIT * problem.typical_length) ** 2 / problem.survey.total_weight, problem.device)
     good = errors <= (errors + spreads).gather(0, best) + exact
     units = problem.basis.scales.target_scale.square() / problem.targets
     return DegreeSearch(
@@ -98,7 +99,7 @@ def search_degrees(
 def _leave_one_out(objective: Objective, rows: Rows, prefixes: Prefixes) -> tuple[Rows, Tensor]:
     """The rows that can be left out, and (degrees, targets, rows): their errors under fits to the others."""
     problem = objective.problem
-    zero = problem.total_squares.new_zeros(problem.size, problem.targets)
+    zero = problem.zeros(problem.size, problem.targets)
     coordinates = -prefixes.whiten(objective.on_sample(rows, zero).gradient)
     parts, freedoms = [], []
     for chunk in rows.split(chunk_rows(problem.size, problem.device)):
@@ -124,13 +125,16 @@ class _Without(Objective):
         super().__init__(problem, kernels)
         self.held_out = held_out
 
-    def sums(self, weights: Tensor, dtype: torch.dtype) -> Tensor:
-        return super().sums(weights, dtype) - self.kernels.gradient(self.held_out, weights, dtype, self.huber)
+    def sums(self, weights: Tensor, dtype: torch.dtype, targeted: bool = True) -> Tensor:
+        rows = self.held_out if targeted else self.held_out.untargeted()
+        return super().sums(weights, dtype, targeted) - self.kernels.gradient(
+            rows, weights, dtype, self.huber
+        )
 
     def trained(self, random: np.random.Generator) -> tuple[Tensor, Preconditioner]:
         problem = self.problem
         descent = Conjugate(self, TrainSettings(tolerance=SEARCH_TOLERANCE), Monitor(self, Logger()), random)
-        zero = problem.total_squares.new_zeros(problem.size, problem.targets)
+        zero = problem.zeros(problem.size, problem.targets)
         return descent.descend(zero).weights, descent.preconditioner
 
     def absolute_errors(self, random: np.random.Generator) -> Tensor:

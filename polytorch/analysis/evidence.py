@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from polytorch.data.passes import whole_pass
+from polytorch.host import CPU
 from polytorch.kernels.basis import Scales
 from polytorch.kernels.reference import Kernels
 from polytorch.settings import FitSettings
 from polytorch.solvers.exact import CHEAP_REFINEMENT, EPSILON
-from polytorch.solvers.factor import Cholesky, Factor, Spectral, cholesky, chunk_rows, gram, triangle
+from polytorch.solvers.factor import Factor, Spectral, cholesky, chunk_rows, triangle
 from polytorch.solvers.problem import Problem, Solution
+from polytorch.solvers.products import gram
 
 AUTO_TERMS = 1_000  # `inference: auto` keeps no larger matrix than this squared, which is 8 MB
 CHEAP_WORK = 100_000  # rows × terms for which one more pass takes under a millisecond
 NEAR_OPTIMUM = 0.1  # in standard errors
 PROBES = 4
-CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,15 +71,13 @@ def gather_evidence(
         factor = cholesky(_products(problem, kernels), error) or Spectral(
             _triangles(problem, kernels), problem.rank_cutoff
         )
-    elif (
-        isinstance(factor, Cholesky) or solution.method == "normal"
-    ) and factor.condition**2 * EPSILON > error:
+    elif (factor.squared or solution.method == "normal") and factor.condition**2 * EPSILON > error:
         factor = Spectral(_triangles(problem, kernels), problem.rank_cutoff)
 
     root = factor.from_whitened(torch.eye(factor.rank, dtype=torch.float64, device=problem.device))
     root, weights = problem.expand(root).cpu(), problem.expand(solution.weights).cpu()
     return Evidence(
-        problem.basis.scales if problem.device == CPU else problem.basis.scales.to(CPU),
+        problem.basis.scales.to(CPU),
         weights,
         weights,
         root,
@@ -97,7 +96,7 @@ def _design(problem: Problem, kernels: type[Kernels]) -> Iterator[Tensor]:
 
 @whole_pass
 def _products(problem: Problem, kernels: type[Kernels]) -> Tensor:
-    total = problem.total_squares.new_zeros(problem.size, problem.size)
+    total = problem.zeros(problem.size, problem.size)
     return problem.data.workers.sum(gram(_design(problem, kernels), total))
 
 
@@ -122,7 +121,7 @@ def _probes(problem: Problem, factor: Factor) -> Tensor:
 
 @whole_pass
 def _log_weights(problem: Problem) -> float:
-    total = problem.total_squares.new_zeros(())
+    total = problem.zeros()
     for rows in problem.data.batches("covariance", 2**20):
         total += rows.weights().log().sum()
     return float(problem.data.workers.sum(total))

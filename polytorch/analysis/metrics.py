@@ -8,6 +8,7 @@ from torch import Tensor
 
 from polytorch.data.passes import whole_pass
 from polytorch.data.selection import Part
+from polytorch.host import as_array
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.model.polynomial import Polynomial
@@ -39,8 +40,8 @@ def measure_gap(
 
     batches = problem.data.batches("checking", _batch_rows(problem.targets, problem.device))
     parts = in_parallel(squares, batches) if problem.device.type == "cpu" else map(squares, batches)
-    sums = sum(parts, problem.total_squares.new_zeros(2, problem.targets))
-    distance, residual = problem.data.workers.sum(sums).sqrt()
+    sums = sum(parts, problem.zeros(2, problem.targets))
+    distance, residual = as_array(problem.data.workers.sum(sums).sqrt())
     return float((distance / gap_unit(problem, residual)).max())
 
 

@@ -63,6 +63,12 @@ class Dataset:
             yield from rows.split(most or size)
             self.progress.advance(stop - start)
 
+    def whole(self) -> Rows | None:
+        """This worker's rows, if a pass reads them in place as one batch."""
+        return (
+            self.read(0, self.source.span) if self._in_place and len(self.share) == self.source.span else None
+        )
+
     def filtered(self, keep: Callable[[Rows, int], Tensor]) -> "Dataset":
         return replace(self, source=Filtered(self.source, keep))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from polytorch.data.workers import Workers
-from polytorch.kernels.rows import Rows
+from polytorch.kernels.rows import Rows, positions, take
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,25 @@ class Sample:
             else self.stands_for
         )
 
+    def where(self, mask: Tensor) -> "Sample":
+        index = positions(mask)
+        return Sample(self.rows.take(index), take(self.counts(), index))
+
     def thinned(self, size: int, random: np.random.Generator) -> "Sample":
         """An even subsample of at most `size` rows."""
         if size >= len(self):
             return self
         index = even_positions(len(self), size, random).to(self.rows.x.device)
-        return Sample(self.rows.take(index), self.counts().index_select(0, index) * (len(self) / size))
+        if self.stands_for is None:
+            counts = torch.full((size,), len(self) / size, dtype=torch.float64, device=index.device)
+        else:
+            counts = take(self.stands_for, index).mul_(len(self) / size)
+        return Sample(self.rows.take(index), counts)
 
     @staticmethod
     def join(parts: Sequence["Sample"]) -> "Sample":
+        if len(parts) == 1:
+            return parts[0]
         rows = Rows.join([part.rows for part in parts])
         if all(part.stands_for is None for part in parts):
             return Sample(rows)
@@ -48,8 +58,12 @@ class Sample:
 
 def even_positions(rows: int, size: int, random: np.random.Generator) -> Tensor:
     """One random position from each of `size` equal stretches, which suits sorted and periodic rows alike."""
-    edges = np.arange(size + 1) * rows // size
-    return torch.from_numpy(edges[:-1] + (random.random(size) * (edges[1:] - edges[:-1])).astype(np.int64))
+    edges = np.arange(0.0, size + 1)
+    edges *= rows / size
+    np.rint(edges, out=edges)
+    drawn = random.random(size)
+    drawn *= edges[1:] - edges[:-1]
+    return torch.from_numpy(np.add(np.floor(drawn, out=drawn), edges[:-1], out=drawn).astype(np.int64))
 
 
 class PrioritySampler:
@@ -71,7 +85,7 @@ class PrioritySampler:
             len(rows), dtype=torch.float64, device=importance.device, generator=self._generator
         )
         priority = importance / (1 - uniform)
-        index = (priority > self._threshold).nonzero()[:, 0]
+        index = positions(priority > self._threshold)
         counts = priority.new_ones(len(index)) if stands_for is None else stands_for[index]
         self._merge(rows.take(index), torch.stack([importance[index], priority[index], counts], dim=1))
 

@@ -45,7 +45,7 @@ def select_rows(
     def surveyed(rows: Dataset, name: str) -> Part:
         rows = rows.cached()
         try:
-            return Part(rows, take_survey(rows, kernels, sample_size, np.random.default_rng(seed)))
+            return Part(rows, take_survey(rows, kernels, sample_size, seed))
         except UnusableRows:
             raise UnusableRows(name) from None
 

@@ -1,14 +1,16 @@
 """The rows that an even sample misses but that shape a polynomial: far tails and rare levels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from polytorch.data.sampling import PrioritySampler, Sample, even_positions
 from polytorch.data.selection import Part
+from polytorch.host import Array, as_array, beside, library, nimble, to_device
+from polytorch.kernels.rows import take
 
+ROUGH_ROWS = 4_096  # no sample is ever thinner than this, so up to here none misses a row
 GLIMPSE_ROWS = 512
 STRAY_ROWS = 8_192
 SCAN_VALUES = 2**19
@@ -22,73 +24,95 @@ class Coverage:
 
     bulk: Sample
     strays: Sample | None
-    median: Tensor
-    width: Tensor  # of the central values; positive
-    levels: dict[int, Tensor]  # the distinct values of the inputs that have no more of them than asked
+    median: Array
+    width: Array  # of the central values; positive
+    levels: dict[int, Array]  # the distinct values of the inputs that have no more of them than asked
 
     def whole(self) -> Sample:
         return self.bulk if self.strays is None else Sample.join([self.bulk, self.strays])
 
-    def sample(self, size: int, random: np.random.Generator) -> Sample:
+    def distances(self, x: Tensor) -> Tensor:
+        """(rows,): how many widths from the median each row's furthest value lies."""
+        return ((x - to_device(self.median, x.device)).abs_() / to_device(self.width, x.device)).amax(1)
+
+    def sample(self, size: int, seed: int | np.random.Generator) -> Sample:
         """At most `size` rows. Strays take up to a quarter of them."""
+        if self.strays is None and len(self.bulk) <= size:
+            return self.bulk
+        random = np.random.default_rng(seed)
         if self.strays is None:
             return self.bulk.thinned(size, random)
         strays = self.strays
         if len(strays) > size // 4:
             sampler = PrioritySampler(size // 4, strays.rows[:0], int(random.integers(2**63)))
-            sampler.offer(strays.rows, _importance(strays.rows.x, self.median, self.width), strays.counts())
+            sampler.offer(strays.rows, _importance(strays.rows.x, self), strays.counts())
             strays = sampler.sample()
         return Sample.join([self.bulk.thinned(size - len(strays), random), strays])
 
 
 def cover(part: Part, degree: int, seed: int) -> Coverage:
     """Find the strays, and the inputs with at most `degree` distinct values. Plain data need no pass."""
-    sample = part.survey.sample
+    sample, inputs = part.survey.sample, part.survey.inputs
     x = sample.rows.x
-    if len(x) > GLIMPSE_ROWS:
-        x = x.index_select(0, even_positions(len(x), GLIMPSE_ROWS, np.random.default_rng(seed)).to(x.device))
-    glimpse = np.sort(x.cpu().numpy().astype(np.float64), axis=0)
-    low, median, high = glimpse[[len(glimpse) // 20, len(glimpse) // 2, -1 - len(glimpse) // 20]]
-    few = np.flatnonzero((glimpse[1:] != glimpse[:-1]).sum(0) < degree).tolist()
-    known = {column: torch.from_numpy(np.unique(glimpse[:, column])).to(x.device) for column in few}
-    lowest, highest = part.survey.inputs.low.cpu().numpy(), part.survey.inputs.high.cpu().numpy()
-    width = np.where(high > low, high - low, np.where(highest > lowest, highest - lowest, 1))
-    bounds = np.array([low - REACH * (high - low), high + REACH * (high - low), median, width])
-    floor, ceiling, center, spread = torch.from_numpy(bounds).to(x.device)
-    inside = (lowest >= bounds[0]).all() and (highest <= bounds[1]).all()
-    if len(glimpse) == part.survey.rows or (inside and not known):
-        return Coverage(sample, None, center, spread, known)
-
-    levels = dict(known)
-
-    def straying(values: Tensor) -> Tensor:
-        mask = values.new_zeros(len(values), dtype=torch.bool)
-        if not inside:
-            mask = (values.clamp(floor, ceiling) != values).any(1)
-        for column, seen in known.items():
-            new = ~torch.isin(values[:, column], seen)
-            mask |= new
-            if len(levels[column]) <= degree:
-                levels[column] = torch.cat([levels[column], values[new, column]]).unique()[: degree + 1]
-        return mask
-
-    sampler = PrioritySampler(STRAY_ROWS, sample.rows[:0], seed + part.data.workers.rank)
-    scan_values = SCAN_VALUES * (128 if center.is_cuda else 1)
-    for rows in part.data.batches("scaling", max(scan_values // len(center), 1)):
-        found = rows.where(straying(rows.x.double()))
-        sampler.offer(found, _importance(found.x, center, spread))
-    strays = sampler.sample(part.data.workers)
-    usual = ~straying(sample.rows.x.double())
-    parts = part.data.workers.gather(levels)
-    levels = {column: torch.cat([each[column] for each in parts]).unique() for column in known}
-    return Coverage(
-        Sample(sample.rows.where(usual), sample.counts()[usual]) if len(strays) else sample,
-        strays if len(strays) else None,
-        center,
-        spread,
-        {column: values for column, values in levels.items() if len(values) <= degree},
+    if len(x) > ROUGH_ROWS:
+        x = take(x, even_positions(len(x), GLIMPSE_ROWS, np.random.default_rng(seed)).to(x.device))
+    glimpse = np.array(as_array(x).T, np.float64, order="C")
+    glimpse.sort()
+    count = glimpse.shape[1]
+    low, median, high = glimpse[:, count // 20], glimpse[:, count // 2], glimpse[:, -1 - count // 20]
+    steps = (glimpse[:, 1:] != glimpse[:, :-1]).sum(1).tolist()
+    known = {column: np.unique(glimpse[column]) for column, each in enumerate(steps) if each < degree}
+    central = width = high - low
+    if not central.all():
+        width = np.where(
+            central > 0, central, np.where(inputs.high > inputs.low, inputs.high - inputs.low, 1)
+        )
+    plain = Coverage(sample, None, median.copy(), width, known)
+    if count == part.survey.rows:
+        return plain
+    floor, ceiling = low - REACH * central, high + REACH * central
+    tailed = np.flatnonzero((inputs.low < floor) | (inputs.high > ceiling)).tolist()
+    if not tailed and not known:
+        return plain
+    return _with_strays(
+        part, plain, {column: (floor[column], ceiling[column]) for column in tailed}, degree, seed
     )
 
 
-def _importance(x: Tensor, median: Tensor, width: Tensor) -> Tensor:
-    return 1 + ((x - median) / width).abs().amax(1).clamp(max=1e6) ** 4
+def _with_strays(
+    part: Part, plain: Coverage, limits: dict[int, tuple[float, float]], degree: int, seed: int
+) -> Coverage:
+    """One pass, for the rows beyond these limits or at a level that `plain` has not seen."""
+    data, sample, levels = part.data, plain.bulk, dict(plain.levels)
+
+    def straying(x: Tensor) -> Tensor:
+        values = nimble(x.double())
+        xp = library(values)
+        mask = xp.zeros(len(values), dtype=xp.bool, device=values.device)
+        for column, (floor, ceiling) in limits.items():
+            mask |= (values[:, column] < floor) | (values[:, column] > ceiling)
+        for column, seen in plain.levels.items():
+            new = ~xp.isin(values[:, column], beside(values, seen))
+            mask |= new
+            if len(levels[column]) <= degree:
+                found = as_array(xp.unique(values[new, column])[: degree + 1])
+                levels[column] = np.union1d(levels[column], found)
+        return to_device(mask, x.device)
+
+    sampler = PrioritySampler(STRAY_ROWS, sample.rows[:0], seed + data.workers.rank)
+    scan_values = SCAN_VALUES * (128 if data.device.type == "cuda" else 1)
+    for rows in data.batches("scaling", max(scan_values // len(plain.median), 1)):
+        if len(found := rows.where(straying(rows.x))):
+            sampler.offer(found, _importance(found.x, plain))
+    strays = sampler.sample(data.workers)
+    usual = ~straying(sample.rows.x)
+    parts = data.workers.gather(levels)
+    levels = {column: np.unique(np.concatenate([each[column] for each in parts])) for column in levels}
+    levels = {column: values for column, values in levels.items() if len(values) <= degree}
+    if not len(strays):
+        return replace(plain, levels=levels)
+    return replace(plain, bulk=sample.where(usual), strays=strays, levels=levels)
+
+
+def _importance(x: Tensor, coverage: Coverage) -> Tensor:
+    return coverage.distances(x).clamp_(max=1e6).square_().square_().add_(1)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from polytorch.data.dataset import Dataset
-from polytorch.data.sampling import Sample, even_positions
+from polytorch.data.sampling import Sample
 from polytorch.errors import InputError
+from polytorch.host import Array, to_host
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 
@@ -20,10 +21,10 @@ SMALLEST_RANGE = 1e-140  # sums of squares must not underflow
 class Columns(NamedTuple):
     """Weighted figures of some columns, over all rows."""
 
-    low: Tensor
-    high: Tensor
-    mean: Tensor
-    deviation: Tensor
+    low: Array
+    high: Array
+    mean: Array
+    deviation: Array
 
 
 @dataclass(frozen=True)
@@ -43,61 +44,54 @@ class UnusableRows(Exception):
 class _Batch(NamedTuple):
     rows: int
     weight: Tensor  # the lowest and the sum
-    pivot: Tensor  # a row of the batch, so that sums of squares do not cancel
-    summary: Tensor  # see `Kernels.summarise`
+    figures: Tensor  # see `Kernels.summarise`
     sample: Sample
 
 
-def take_survey(
-    data: Dataset, kernels: type[Kernels], sample_size: int, random: np.random.Generator
-) -> Survey:
-    span = sum(data.workers.gather(len(data.share)))
-    own = [_survey_batch(rows, kernels, sample_size / span, random) for rows in data.batches("scaling")]
+def take_survey(data: Dataset, kernels: type[Kernels], sample_size: int, seed: int) -> Survey:
+    rate = sample_size / max(sum(data.workers.gather(len(data.share))), 1)
+    random = np.random.default_rng(seed) if rate < 1 else None
+    own = [_survey_batch(rows, kernels, rate, random) for rows in data.batches("scaling")]
     batches = [batch for part in data.workers.gather(own) for batch in part]
     if not batches:
         raise UnusableRows
-    # Batches are merged on the host, where the figures are needed for decisions anyway.
-    lightest, weights = np.array([batch.weight.tolist() for batch in batches]).T[..., None]
-    pivots = np.array([batch.pivot.tolist() for batch in batches])
-    low, high, linear, square = np.array([batch.summary.tolist() for batch in batches]).swapaxes(0, 1)
-    total = float(weights.sum())
-    if not (lightest.min() > 0 and np.isfinite(square).all() and math.isfinite(total)):
+    arrays = to_host(*(batch.weight for batch in batches), *(batch.figures for batch in batches))
+    lightest, weights = np.array(arrays[: len(batches)]).T
+    low, high, linear, square, pivots = np.array(arrays[len(batches) :]).swapaxes(0, 1)
+    total = sum(weights.tolist())
+    if not (lightest.min() > 0 and math.isfinite(square.sum() + total)):
         raise UnusableRows
-    ranges = high.max(0) - low.min(0)
-    if ((ranges > 0) & (ranges < SMALLEST_RANGE)).any():
-        schema = data.source.schema
-        name = (schema.inputs + schema.targets)[np.where(ranges > 0, ranges, np.inf).argmin()].name
-        raise InputError(f"{name!r} varies by less than the limit of {SMALLEST_RANGE:g}; change its unit")
-    offsets = pivots - pivots[0] + linear / weights
-    offset = (weights * offsets).sum(0) / total
-    variance = ((square - linear / weights * linear).clip(0) + weights * (offsets - offset) ** 2).sum(
-        0
-    ) / total
-    figures = torch.from_numpy(np.array([low.min(0), high.max(0), pivots[0] + offset, np.sqrt(variance)]))
-    inputs, targets = figures.to(data.device).tensor_split([len(data.source.schema.inputs)], dim=1)
+    low, high = low.min(0), high.max(0)
+    for column, spread in enumerate((high - low).tolist()):
+        if 0 < spread < SMALLEST_RANGE:
+            name = (data.source.schema.inputs + data.source.schema.targets)[column].name
+            raise InputError(f"{name!r} varies by less than the limit of {SMALLEST_RANGE:g}; change its unit")
+    means = linear / weights[:, None]
+    offsets = pivots - pivots[0] + means
+    offset = weights @ offsets / total
+    squares = np.maximum(square - means * linear, 0).sum(0) + weights @ (offsets - offset) ** 2
+    figures, inputs = (
+        (low, high, pivots[0] + offset, np.sqrt(squares / total)),
+        len(data.source.schema.inputs),
+    )
     return Survey(
         sum(batch.rows for batch in batches),
         total,
-        Columns(*inputs),
-        Columns(*targets),
+        Columns(*(values[:inputs] for values in figures)),
+        Columns(*(values[inputs:] for values in figures)),
         Sample.join([batch.sample for batch in batches]),
         sum(batch.rows for batch in own),
     )
 
 
-def _survey_batch(rows: Rows, kernels: type[Kernels], rate: float, random: np.random.Generator) -> _Batch:
-    x_pivot, y_pivot = rows.x[0].double(), rows.y[0].double()
-    summary = [
-        kernels.summarise(rows.x, rows.weight, x_pivot),
-        kernels.summarise(rows.y, rows.weight, y_pivot),
-    ]
+def _survey_batch(
+    rows: Rows, kernels: type[Kernels], rate: float, random: np.random.Generator | None
+) -> _Batch:
+    count = len(rows)
+    figures = torch.cat([kernels.summarise(values, rows.weight) for values in (rows.x, rows.y)], dim=1)
     if rows.weight is None:
-        weight = torch.tensor([1.0, len(rows)], dtype=torch.float64)
+        weight = torch.from_numpy(np.array([1.0, count]))
     else:
         weight = torch.stack([rows.weight.min(), rows.weight.sum()])
-    sample = Sample(rows)
-    if rate < 1:
-        size = max(round(len(rows) * rate), 1)
-        index = even_positions(len(rows), size, random).to(rows.x.device)
-        sample = Sample(rows.take(index), x_pivot.new_full((size,), len(rows) / size))
-    return _Batch(len(rows), weight, torch.cat([x_pivot, y_pivot]), torch.cat(summary, dim=1), sample)
+    sample = Sample(rows) if random is None else Sample(rows).thinned(max(round(count * rate), 1), random)
+    return _Batch(count, weight, figures, sample)

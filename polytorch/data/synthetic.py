@@ -14,7 +14,7 @@ from polytorch.data.schema import Schema, numbered
 from polytorch.data.settings import SyntheticSettings
 from polytorch.data.source import CPU, Source
 from polytorch.errors import InputError
-from polytorch.kernels.basis import empty
+from polytorch.host import empty
 from polytorch.kernels.rows import Rows
 from polytorch.threads import in_parallel
 

@@ -127,7 +127,7 @@ def _spelled(value: Any) -> bytes:
         case tuple():
             return b"(" + b",".join(map(_spelled, value)) + b")"
         case Problem():
-            return _spelled((value.basis.scales, value.expand(value.total_squares.new_ones(value.size, 1))))
+            return _spelled((value.basis.scales, value.expand(value.zeros(value.size, 1) + 1)))
         case Kernels():
             return _spelled((value.name, value.basis.scales))
         case Part():

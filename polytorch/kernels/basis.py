@@ -1,14 +1,15 @@
-"""The definition of the features: how raw inputs become terms, in plain differentiable torch."""
+"""The definition of the features: how raw inputs become terms."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.host import library, nimble, to_device
 from polytorch.kernels.terms import Terms
 
-MANY_ROWS = 1_024
+LEAST_CHUNK_ROWS = 1_024
 
 
 class Scales(NamedTuple):
@@ -33,14 +34,7 @@ class Scales(NamedTuple):
     target_scale: Tensor  # (targets,)
 
     def to(self, device: torch.device) -> "Scales":
-        return Scales(*(values.to(device) for values in self))
-
-
-def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty`, but on a CPU from NumPy, whose huge pages are several times quicker to touch."""
-    if device.type == "cpu":
-        return torch.from_numpy(np.empty(shape, f"f{dtype.itemsize}"))
-    return torch.empty(shape, dtype=dtype, device=device)
+        return self if self.center.device == device else Scales(*(values.to(device) for values in self))
 
 
 def standardise(x: Tensor, scales: Scales, dtype: torch.dtype) -> Tensor:
@@ -49,18 +43,24 @@ def standardise(x: Tensor, scales: Scales, dtype: torch.dtype) -> Tensor:
     return scales.mixing.to(dtype) @ u if scales.mixing.numel() else u
 
 
-def monic_polynomials(u: Tensor, scales: Scales) -> list[Tensor]:
-    """ψ at each power from 0 up, as (inputs, rows)."""
-    shifts, couplings = (values.to(u.dtype)[..., None].unbind() for values in (scales.shift, scales.coupling))
-    values = [torch.ones_like(u)]
-    for power, (a, b) in enumerate(zip(shifts, couplings, strict=True)):
-        values.append((u - a).mul_(values[-1]).addcmul_(b, values[-2], value=-1) if power else u - a)
+def monic_polynomials(u: Any, shift: Any, coupling: Any) -> list[Any]:
+    """ψ at each power from 1 up, as (inputs, rows), for tensors or for arrays."""
+    values: list[Any] = []
+    for power, (a, b) in enumerate(zip(shift[..., None], coupling[..., None], strict=True)):
+        value = u - a
+        if power:
+            value *= values[-1]
+            value -= b * values[-2] if power > 1 else b
+        values.append(value)
     return values
 
 
 def features(x: Tensor, scales: Scales, pairs: Tensor, sizes: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """(terms, rows): the transposed design matrix of a chunk. `pairs` and `sizes` are `Terms.stages`."""
-    table = torch.cat(monic_polynomials(standardise(x, scales, dtype), scales))
+    """(terms, rows): the transposed design matrix, with gradients. `pairs` and `sizes` are `Terms.stages`."""
+    u = standardise(x, scales, dtype)
+    table = torch.cat(
+        [torch.ones_like(u), *monic_polynomials(u, scales.shift.to(dtype), scales.coupling.to(dtype))]
+    )
     table = table.mul_(scales.gain.to(dtype).reshape(-1, 1))
     first, *rest = pairs.split_with_sizes(sizes, dim=1)
     products = table.index_select(0, first[1])
@@ -76,27 +76,27 @@ class Basis:
         self.terms = terms
         self.scales = scales
         self.device = scales.center.device
-        self._pairs = torch.from_numpy(terms.stages[0]).to(self.device)
 
+    @np.errstate(all="ignore")
     def features(self, x: Tensor, dtype: torch.dtype = torch.float64, spare: int = 0) -> Tensor:
-        """(terms + spare, rows), without gradients. The spare rows are the caller's to fill."""
+        """(terms + spare, rows), without gradients or copies. The spare rows are the caller's to fill."""
         terms, scales = self.terms, self.scales
-        if len(x) < MANY_ROWS:
-            values = features(x, scales, self._pairs, terms.stages[1], dtype)
-            return torch.cat([values, values.new_empty(spare, len(x))]) if spare else values
-        # With many rows, more calls that copy nothing beat fewer that gather.
-        out = empty((len(terms) + spare, len(x)), dtype, x.device)
-        monic, gain = monic_polynomials(standardise(x, scales, dtype), scales), scales.gain.to(dtype)
+        u = nimble(standardise(x, scales, dtype))
+        shift, coupling, gain = (
+            nimble(each.to(dtype)) for each in (scales.shift, scales.coupling, scales.gain)
+        )
+        monic, xp = monic_polynomials(u, shift, coupling), library(u)
+        out = xp.empty((len(terms) + spare, u.shape[1]), dtype=u.dtype, device=u.device)
         out[0] = 1
         for term, column, power in terms.pure_powers:
-            torch.mul(monic[power][column], gain[power, column], out=out[term])
+            xp.multiply(monic[power - 1][column], gain[power, column], out=out[term])
         for start, stop, first, rest in terms.runs:
-            torch.mul(out[first], out[rest : rest + stop - start], out=out[start:stop])
-        return out
+            xp.multiply(out[first], out[rest : rest + stop - start], out=out[start:stop])
+        return to_device(out, self.device)
 
     def scaled_targets(self, y: Tensor) -> Tensor:
         """Targets in the units that weights, losses and gradients use, in float64."""
-        return (y - self.scales.target_center) / self.scales.target_scale
+        return (y - self.scales.target_center).div_(self.scales.target_scale)
 
     def term_gains(self) -> Tensor:
         """(terms,): the product of each term's gains, for kernels that fold them into the weights."""
@@ -105,5 +105,5 @@ class Basis:
 
     def chunk_rows(self) -> int:
         """How many rows' features to hold at once: within the cache on a CPU, enough to fill a GPU."""
-        elements = 2**25 if self.device.type == "cuda" else 2**18
-        return max(elements // len(self.terms), MANY_ROWS)
+        elements = 2**25 if self.device.type == "cuda" else 2**17
+        return max(elements // len(self.terms), LEAST_CHUNK_ROWS)

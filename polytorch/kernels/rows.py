@@ -27,11 +27,11 @@ class Rows:
 
     def take(self, index: Tensor) -> "Rows":
         """A copy of the rows numbered in `index`."""
-        return self.map(partial(_take, index=index))
+        return self.map(partial(take, index=index))
 
     def where(self, mask: Tensor) -> "Rows":
         """A copy of the rows where `mask` is true."""
-        return self.take(mask.nonzero()[:, 0])
+        return self.take(positions(mask))
 
     def to(self, device: torch.device) -> "Rows":
         return self if self.x.device == device else self.map(lambda values: values.to(device))
@@ -42,12 +42,16 @@ class Rows:
             return iter([self])
         return (self[start : start + size] for start in range(0, len(self), size))
 
+    def untargeted(self) -> "Rows":
+        """The same inputs and weights, with no targets."""
+        return Rows(self.x, self.y[:, :0], self.weight)
+
     def weights(self) -> Tensor:
         """The weights, or ones where there are none."""
         return self.x.new_ones(len(self), dtype=torch.float64) if self.weight is None else self.weight
 
-    def reweighted(self, factor: Tensor | float) -> "Rows":
-        return Rows(self.x, self.y, self.weights() * factor)
+    def reweighted(self, factor: Tensor) -> "Rows":
+        return Rows(self.x, self.y, factor if self.weight is None else self.weight * factor)
 
     @staticmethod
     def join(parts: Sequence["Rows"]) -> "Rows":
@@ -62,7 +66,11 @@ class Rows:
         )
 
 
-def _take(values: Tensor, index: Tensor) -> Tensor:
+def positions(mask: Tensor) -> Tensor:
+    return torch.from_numpy(mask.numpy().nonzero()[0]) if mask.is_cpu else mask.nonzero()[:, 0]
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
     if not values.is_cpu:
         return values.index_select(0, index)
     array = values.numpy()  # twice as fast as torch; `take` would first copy a strided array whole

@@ -13,12 +13,13 @@ from polytorch.data.selection import select_rows
 from polytorch.data.strays import Coverage, cover
 from polytorch.data.survey import Survey
 from polytorch.errors import InputError
+from polytorch.host import CPU
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis, Scales, features
 from polytorch.kernels.terms import Terms, plan_terms
 from polytorch.model.scaling import fit_scales, power_scales
 from polytorch.settings import ModelSettings, Scaling
-from polytorch.threads import serial_torch
+from polytorch.threads import calculating
 
 
 def asked_limits(settings: ModelSettings, inputs: int) -> tuple[int, ...]:
@@ -79,10 +80,9 @@ class Polynomial(nn.Module):
         terms = plan_terms(limits, self.degree, interactions)
         self.weight = nn.Parameter(torch.zeros(targets, len(terms) - 1, dtype=torch.float64))
         self.bias = nn.Parameter(torch.zeros(targets, dtype=torch.float64))
-        origin = torch.zeros(inputs, dtype=torch.float64)
-        self._install(terms, power_scales(terms, origin, origin + 1, targets), flat=False, scaled=False)
+        self._install(terms, power_scales(terms, np.zeros(inputs), np.ones(inputs), targets), False, False)
 
-    @serial_torch()
+    @calculating()
     def fit_scaling(self, x: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the scaling to the data, leave out the powers that they cannot carry, and zero the weights.
 
@@ -110,8 +110,9 @@ class Polynomial(nn.Module):
 
     @property
     def scales(self) -> Scales:
-        scales = Scales(*[getattr(self, name) for name in Scales._fields])
-        return scales._replace(target_center=self.target_center.reshape(-1))
+        buffers: Mapping[str, Any] = self._buffers
+        *inputs, center, scale = [buffers[name] for name in Scales._fields]
+        return Scales._make([*inputs, center.reshape(-1), scale])
 
     def basis(self, device: torch.device) -> Basis:
         return Basis(self.terms, self.scales.to(device))
@@ -137,12 +138,8 @@ class Polynomial(nn.Module):
         """`fit_scaling`, for rows that have been surveyed already."""
         settings = self.settings
         terms = carried_terms(settings, self.inputs, coverage)
-        random = np.random.default_rng(seed)
-        self._install(
-            terms,
-            fit_scales(settings.scaling, terms, survey, coverage, settings.intercept, robust, random),
-            flat,
-        )
+        scales = fit_scales(settings.scaling, terms, survey, coverage, settings.intercept, robust, seed)
+        self._install(terms, scales, flat)
 
     def extra_repr(self) -> str:
         return (
@@ -151,16 +148,18 @@ class Polynomial(nn.Module):
         )
 
     def _install(self, terms: Terms, scales: Scales, flat: bool, scaled: bool = True) -> None:
-        """Take on these terms and scales. The parameters stay the same objects, for their optimiser."""
+        """Take over these terms and scales. The parameters stay the same objects, for their optimiser."""
         device = self.weight.device
         self.terms, self._sizes = terms, terms.stages[1]
         buffers = scales._asdict() | {
             "target_center": scales.target_center.reshape(() if flat else -1),
-            "limits": torch.tensor(terms.limits),
-            "scaled": torch.tensor(scaled),
-            "stages": torch.from_numpy(terms.stages[0]),
+            "limits": torch.from_numpy(np.array(terms.limits)),
+            "scaled": torch.from_numpy(np.array(scaled)),
+            "stages": torch.from_numpy(terms.stages[0].copy()),
         }
-        self._buffers.update({name: values.to(device, copy=True) for name, values in buffers.items()})
+        if scales.center.device != device or device != CPU:
+            buffers = {name: values.to(device) for name, values in buffers.items()}
+        self._buffers.update(buffers)
         self._non_persistent_buffers_set.add("stages")
         self.weight.data, self.weight.grad = self.weight.new_zeros(self.targets, len(terms) - 1), None
         self.bias.detach().zero_()
@@ -180,7 +179,7 @@ class Polynomial(nn.Module):
         saved = [state_dict.get(prefix + name) for name in ("limits", *Scales._fields)]
         if all(values is not None for values in saved) and len(state_dict[prefix + "limits"]) == self.inputs:
             limits, *numbers = [state_dict[prefix + name] for name in ("limits", *Scales._fields)]
-            scales = Scales(*numbers)
+            scales = Scales(*(values.clone() for values in numbers))
             terms = plan_terms(tuple(limits.tolist()), self.degree, self.settings.interactions)
             self._install(terms, scales, flat=scales.target_center.dim() == 0)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

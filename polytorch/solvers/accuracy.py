@@ -1,9 +1,10 @@
 """How close to the optimum float arithmetic can come, and when a fit must say that it fell short."""
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from polytorch.data.sampling import Sample
+from polytorch.host import Array, to_host
 from polytorch.kernels.basis import Basis
 from polytorch.model.scaling import power_scales
 from polytorch.solvers.factor import Factor, Spectral, chunk_rows, triangle
@@ -14,9 +15,9 @@ LEAST_GAP = 2e-9  # the closed form, which measures the gap, is itself no better
 EXACT_FIT = 1e-6  # residuals count as at least this share of the targets' spread
 
 
-def gap_unit(problem: Problem, residual: Tensor) -> Tensor:
+def gap_unit(problem: Problem, residual: Array) -> Array:
     """(targets,): what the gap divides by, given the length of the optimal residual."""
-    return residual.maximum(EXACT_FIT * problem.typical_squares.sqrt()).clamp(min=1e-300)
+    return np.maximum(residual, EXACT_FIT * problem.typical_length + 1e-300)
 
 
 class Rounding:
@@ -24,17 +25,16 @@ class Rounding:
 
     def __init__(self, problem: Problem, factor: Factor) -> None:
         self._problem, self._condition = problem, factor.condition
-        self._sizes = factor.norms
-        mixing = problem.basis.scales.mixing
-        if mixing.numel():  # whitening cancels digits, and every power of the result repeats the error
-            powers = torch.from_numpy(problem.basis.terms.powers).to(mixing)
-            self._sizes = self._sizes * problem.free_part(1 + powers @ mixing.abs().sum(1, keepdim=True) / 2)
+        (self._sizes,) = to_host(factor.norms)
+        if problem.mixing.size:  # whitening cancels digits, and every power of the result repeats the error
+            growth = 1 + problem.basis.terms.powers @ np.abs(problem.mixing).sum(1, keepdims=True) / 2
+            self._sizes = self._sizes * problem.free_part(growth)
 
-    def __call__(self, weights: Tensor, unit: Tensor) -> Tensor:
-        summands = (
-            torch.linalg.vector_norm(self._sizes * weights, dim=0) + self._problem.typical_squares.sqrt()
-        )
-        return summands / unit * 2 + self._condition
+    def __call__(self, weights: Array, unit: Array) -> float:
+        """For the worst target."""
+        sized = (self._sizes * weights).T
+        summands = np.sqrt(np.vecdot(sized, sized)) + self._problem.typical_length
+        return 2 * float((summands / unit).max()) + self._condition
 
 
 def rounding_gap(growth: float, dtype: torch.dtype = torch.float64) -> float:
@@ -49,7 +49,9 @@ def beyond_precision(problem: Problem, factor: Factor, sample: Sample) -> bool:
         return False
     # Giving every row the same length stops a few huge ones from hiding what the rest determine.
     terms, coverage = problem.basis.terms, problem.coverage
-    plain = Basis(terms, power_scales(terms, coverage.median, 2 / coverage.width, problem.targets))
+    plain = Basis(
+        terms, power_scales(terms, coverage.median, 2 / coverage.width, problem.targets).to(problem.device)
+    )
     x = sample.rows.x
     if problem.size < len(terms):
         x = torch.cat([x, torch.zeros_like(x[:1])])

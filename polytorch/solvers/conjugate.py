@@ -3,6 +3,7 @@
 import math
 from functools import partial
 from itertools import islice
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,14 @@ from torch import Tensor
 
 from polytorch.data.sampling import Sample
 from polytorch.errors import DivergedError
+from polytorch.host import to_device
 from polytorch.kernels.rows import Rows
 from polytorch.settings import TrainSettings
 from polytorch.solvers.directions import Point, conjugate_points
 from polytorch.solvers.gauge import Gauge, Reading
 from polytorch.solvers.monitor import Monitor
 from polytorch.solvers.objective import Objective, Slope
+from polytorch.solvers.precision import Precision
 from polytorch.solvers.preconditioner import MANY_TERMS, Preconditioning
 from polytorch.solvers.problem import Solution, Status
 from polytorch.solvers.robust import huber_points
@@ -44,7 +47,7 @@ class Conjugate:
         self._builder = Preconditioning(objective, random)
         self.preconditioner = self._builder.first()
         self._redraws = MAX_REDRAWS if self._steered and not self.preconditioner.exact else 0
-        self._dtype = objective.final_dtype
+        self._precision = Precision(objective, self._tolerance)
         self._epochs = 0
 
     def descend(self, weights: Tensor) -> Solution:
@@ -68,6 +71,7 @@ class Conjugate:
         """The best point reached and why descent stopped, or None if it needs a better preconditioner."""
         factor = self.preconditioner.factor if self._steered else self._builder.identity
         visits: list[_Visit] = []
+        precision = self._precision
         points = partial(huber_points, self._objective) if self._problem.robust else conjugate_points
         for point in points(self._slope_on_all, weights, factor.solve):
             reading = self._visit(point, gauge)
@@ -82,23 +86,22 @@ class Conjugate:
             )
             if self._epochs >= self._settings.max_epochs:
                 return visits[best], "out of epochs"
-            if self._dtype == self._objective.final_dtype and self._at_floor(reading, len(visits) - 1 - best):
+            if precision.kind == "exact" and self._at_floor(reading, len(visits) - 1 - best):
                 return visits[best], "precision-limited"
             rate = _contraction([visit.reading.distance for visit in visits])
             if self._redraws and self._too_slow(reading, rate, len(visits)):
                 return visits[best], None
-            if self._dtype != self._objective.final_dtype:
-                self._choose_dtype(reading, reading.distance * rate)
-        if self._dtype == self._objective.final_dtype:
+            precision.plan(gauge, reading, reading.distance * rate)
+        if precision.kind == "exact":
             raise DivergedError(
                 "the loss overflowed; lower degree, or use scaling: orthonormal and precision: auto"
             )
-        self._dtype = self._objective.final_dtype
+        precision.give_up()
         return self._on_all_rows(weights, gauge)
 
     def _slope_on_all(self, weights: Tensor) -> Slope:
         self._epochs += 1
-        return self._objective.on_all(weights, self._dtype)
+        return self._precision.slope(weights)
 
     def _warm_up(self, weights: Tensor, by_leverage: bool = False) -> Tensor:
         """Steps on growing batches, each until its own noise is all that is left."""
@@ -115,36 +118,34 @@ class Conjugate:
         return self._on_head(weights, gauge, self._noise(len(batches[-1]))) if with_head else weights
 
     def _on_sample(self, sample: Sample, weights: Tensor, gauge: Gauge) -> Tensor:
-        rows, self._dtype = sample.weighted, self._objective.final_dtype
+        rows = sample.weighted
+        self._precision.restart()
         if self._problem.robust:  # least squares only gives a start, which huge outliers would spoil
-            scales = self._problem.basis.scales
-            reach = (
-                OUTLYING
-                * scales.target_scale
-                * (self._problem.typical_squares / self._problem.survey.total_weight).sqrt()
-            )
+            problem = self._problem
+            spread = problem.target_scale * problem.typical_length / math.sqrt(problem.survey.total_weight)
+            reach = to_device(OUTLYING * spread, problem.device)
             middle = rows.y.median(0).values
             rows = Rows(rows.x, rows.y.double().clamp(middle - reach, middle + reach), rows.weight)
-        slope_at = partial(self._objective.on_sample, rows, dtype=self._dtype)
+        slope_at = partial(self._objective.on_sample, rows, dtype=self._precision.dtype)
         noise = self._noise(len(sample))
         for point in islice(
             conjugate_points(slope_at, weights, self.preconditioner.factor.solve), WARM_UP_STEPS
         ):
             if (reading := self._visit(point, gauge, len(sample))).distance < noise:
                 break
-        self._choose_dtype(reading, noise)
+        self._precision.plan(gauge, reading, noise)
         return point.weights if math.isfinite(reading.distance) else weights
 
     def _on_head(self, weights: Tensor, gauge: Gauge, noise: float) -> Tensor:
-        slope = self._objective.on_head(weights, HEAD, self._dtype)
+        slope = self._objective.on_head(weights, HEAD, self._precision.dtype)
         newton = self.preconditioner.factor.solve(slope.gradient)
-        reading = self._visit(
-            Point(weights, slope, newton, torch.ones_like(slope.loss)),
-            gauge,
-            int(self._problem.survey.rows * HEAD),
-        )
+        rows = int(self._problem.survey.rows * HEAD)
+        reading = self._visit(Point(weights, slope, newton, torch.ones_like(slope.loss)), gauge, rows)
         # On sorted rows the step is far longer than the sample's noise can explain, and is not taken.
-        return weights - newton if reading.distance < 3 * noise else weights
+        if not reading.distance < 3 * noise:
+            return weights
+        self._precision.plan(gauge, reading, min(reading.distance, self._noise(rows)))
+        return weights - newton
 
     def _noise(self, rows: int) -> float:
         """About the gap of the optimum of a sample of this many rows."""
@@ -154,16 +155,14 @@ class Conjugate:
         """Read the gauge at a point and record it. The batch is every row unless its size is given."""
         # These copies have arrived once the gauge, which waits for the device, has been read.
         loss, step_size = (each.to("cpu", non_blocking=True) for each in (point.slope.loss, point.step_size))
-        reading = gauge.read(point.weights, point.slope, self._dtype, point.newton if self._steered else None)
+        newton = point.newton if self._steered else None
+        reading = gauge.read(point.weights, point.slope, self._precision.dtype, newton)
+        if batch_rows is None:
+            reading = self._precision.account(reading)
         if math.isfinite(reading.distance):
             rows, estimate = batch_rows or self._problem.survey.rows, None if batch_rows else reading.gap
-            self._monitor.record(point.weights, loss, rows, float(step_size.mean()), estimate)
+            self._monitor.record(point.weights, loss, rows, fmean(step_size.tolist()), estimate)
         return reading
-
-    def _choose_dtype(self, reading: Reading, expected: float) -> None:
-        """float32 serves while the next gap will be well above its rounding, and above the tolerance."""
-        rough = expected > max(reading.rough_rounding, self._tolerance)
-        self._dtype = self._objective.rough_dtype if rough else self._objective.final_dtype
 
     def _at_floor(self, reading: Reading, steps_since_best: int) -> bool:
         if reading.rounding > self._tolerance and reading.bound < self._tolerance:

@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from polytorch.data.passes import whole_pass
 from polytorch.errors import InputError
+from polytorch.host import as_array, to_host
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.accuracy import LEAST_GAP, Rounding, beyond_precision, gap_unit, rounding_gap
@@ -19,13 +21,13 @@ from polytorch.solvers.factor import (
     Spectral,
     cholesky,
     chunk_rows,
-    gram,
     refuse_unfactorable,
     require_finite,
     triangle,
 )
 from polytorch.solvers.huber import estimate_threshold
 from polytorch.solvers.problem import Problem, Solution
+from polytorch.solvers.products import gram
 from polytorch.threads import thread_count
 
 Method = Literal["auto", "qr", "normal"]
@@ -61,16 +63,16 @@ def _reweighted(problem: Problem, method: Method, solution: Solution) -> Solutio
             for target in range(problem.targets)
         ]
         before, weights = weights, torch.stack([fit.weights[:, at] for at, fit in enumerate(fits)], dim=1)
-        squares = torch.stack([fit.squares[at] for at, fit in enumerate(fits)])
-        moved = torch.linalg.vector_norm(solution.factor.norms * (weights - before), dim=0)
-        change = float((moved / gap_unit(problem, problem.residual_length(squares, threshold))).max())
+        squares = np.array([fit.squares[at] for at, fit in enumerate(fits)])
+        moved, limit = to_host((solution.factor.norms * (weights - before)).norm(dim=0), threshold)
+        change = float((moved / gap_unit(problem, problem.residual_length(squares, limit))).max())
         if change < max(ACCURATE, min(max(fit.gap_estimate for fit in fits) - LEAST_GAP, TOLERANCE)):
             break
     gap = 100 * change + max(fit.gap_estimate for fit in fits)
     return replace(
         solution,
         weights=weights,
-        squares=_gradient(problem, weights, None)[1],
+        squares=as_array(_gradient(problem, weights, None)[1]),
         gap_estimate=gap,
         status=solution.status if gap <= TOLERANCE else "out of epochs",
     )
@@ -85,14 +87,14 @@ def _least_squares(problem: Problem, method: Method, huber: Reweighting | None) 
     factor, weights, squares = solved or _by_qr(problem, huber)
 
     rounding = Rounding(problem, factor)
-    growth = float(rounding(weights, gap_unit(problem, squares.sqrt())).max())
+    growth = rounding(as_array(weights), gap_unit(problem, as_array(squares.sqrt())))
     error = growth * EPSILON * (factor.condition if used == "normal" else 1)
     if error > ACCURATE or rows * size**2 < CHEAP_REFINEMENT or problem.penalty is not None:
         gradient, squares = _gradient(problem, weights, huber)
         if factor.condition**2 * EPSILON < 1e-2:  # beyond this a step of refinement would do harm
             step = factor.solve(gradient)
             weights, error = weights - step, error * factor.condition**2 * EPSILON
-        growth = float(rounding(weights, gap_unit(problem, squares.sqrt())).max())
+        growth = rounding(as_array(weights), gap_unit(problem, as_array(squares.sqrt())))
 
     gap = rounding_gap(growth) + (error if used == "normal" else 0)
     if beyond_precision(problem, factor, problem.coverage.whole()):
@@ -100,7 +102,7 @@ def _least_squares(problem: Problem, method: Method, huber: Reweighting | None) 
     status: Literal["converged", "precision-limited"] = (
         "converged" if gap <= TOLERANCE else "precision-limited"
     )
-    return Solution(weights, squares, status, gap, factor.rank, used, "torch", factor=factor)
+    return Solution(weights, as_array(squares), status, gap, factor.rank, used, "torch", factor=factor)
 
 
 def expected_seconds(rows: int, terms: int, device: torch.device) -> float:
@@ -166,7 +168,7 @@ def _by_qr(problem: Problem, huber: Reweighting | None) -> tuple[Factor, Tensor,
 @whole_pass
 def _products(problem: Problem, huber: Reweighting | None) -> Tensor:
     width = problem.size + problem.targets
-    total = problem.total_squares.new_zeros(width, width)
+    total = problem.zeros(width, width)
     return problem.data.workers.sum(gram(_batches(problem), total, partial(_augmented, problem, huber)))
 
 

@@ -5,19 +5,19 @@ Columns are equilibrated first, so that neither the condition number nor the ran
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from polytorch.errors import InputError
-from polytorch.threads import in_parallel, serial_blas, threaded_torch
+from polytorch.host import Array, as_array, to_device
+from polytorch.threads import threaded_torch
 
 RANK_CUTOFF = 1e-13  # singular values below this share of the largest count as zero
 MAX_FACTORED_TERMS = 12_000
+SMALL_TERMS = 48
 LARGE_TERMS = 600  # from here on, one product or factorisation is long enough to share between threads
 
 
@@ -41,6 +41,7 @@ class Factor(ABC):
     norms: Tensor  # (terms, 1): the length of each column of A
     rank: int
     condition: float  # of the equilibrated A, over the kept directions
+    squared = False  # it comes from AᵀA, so rounding grows as the square of the condition number
 
     @abstractmethod
     def from_whitened(self, values: Tensor) -> Tensor:
@@ -76,6 +77,8 @@ class Identity(Factor):
 class Cholesky(Factor):
     """From AᵀA: quick, but it squares the condition number. Get one from `cholesky`."""
 
+    squared = True
+
     def __init__(self, lower: Tensor, norms: Tensor) -> None:
         self._lower, self.norms, self.rank = lower, norms, len(lower)
         # Two steps of the power method at each end of the spectrum. The start is fixed and unstructured.
@@ -98,6 +101,23 @@ class Cholesky(Factor):
         return torch.linalg.solve_triangular(
             self._lower.T if transposed else self._lower, values, upper=transposed
         )
+
+
+class SmallCholesky(Factor):
+    """The same for a few terms, with T written out, so that applying it is one call."""
+
+    squared = True
+
+    def __init__(self, equilibrated: Array, norms: Array, condition: float, device: torch.device) -> None:
+        self.norms, self.rank, self.condition = to_device(norms, device), len(norms), condition
+        self._root = to_device(np.linalg.inv(np.linalg.cholesky(equilibrated).T) / norms, device)
+        self._transposed = self._root.T
+
+    def from_whitened(self, values: Tensor) -> Tensor:
+        return self._root.mm(values)
+
+    def to_whitened(self, gradient: Tensor) -> Tensor:
+        return self._transposed.mm(gradient)
 
 
 class Spectral(Factor):
@@ -139,30 +159,19 @@ def _lengths(norms: Tensor) -> Tensor:
     return norms.where(norms > 0, 1.0).double()[:, None]
 
 
-def gram(
-    items: Iterable[Any], total: Tensor, design: Callable[[Any], Tensor] = lambda chunk: chunk
-) -> Tensor:
-    """Add AᵀA to `total`. `design` makes a chunk of each item, on the thread that then multiplies it."""
-
-    def product(item: Any) -> Tensor:
-        chunk = design(item)
-        if not chunk.is_cpu or chunk.numel() < 2**14:
-            return chunk @ chunk.T
-        with np.errstate(over="ignore", invalid="ignore"):  # NumPy computes only one triangle; torch cannot
-            values = chunk.numpy()
-            return torch.from_numpy(
-                np.dot(values, values.T) if values.flags.c_contiguous else values @ values.T
-            )
-
-    pooled = total.is_cpu and len(total) < LARGE_TERMS
-    with serial_blas() if pooled else nullcontext():
-        for part in in_parallel(product, items) if pooled else map(product, items):
-            total += part
-    return total
-
-
-def cholesky(products: Tensor, error: float) -> Cholesky | None:
+def cholesky(products: Tensor, error: float) -> Factor | None:
     """The factor of AᵀA, which is overwritten; None if rounding would leave it wrong by more than `error`."""
+    most = error / torch.finfo(products.dtype).eps  # the square of the highest condition number
+    if len(products) <= SMALL_TERMS:
+        values = as_array(products).astype(np.float64, copy=False)
+        lengths = np.sqrt(values.diagonal())[:, None]
+        values = values / lengths / lengths.T
+        if not math.isfinite(values.sum()):
+            return None
+        lowest, highest = np.linalg.eigvalsh(values)[[0, -1]].tolist()
+        if highest > most * lowest:
+            return None
+        return SmallCholesky(values, lengths, math.sqrt(highest / lowest), products.device)
     norms = _lengths(products.diagonal().sqrt())
     inverse = norms.reciprocal().to(products.dtype)
     with threaded_torch(len(products) >= LARGE_TERMS):
@@ -170,7 +179,7 @@ def cholesky(products: Tensor, error: float) -> Cholesky | None:
     if failed:
         return None
     factor = Cholesky(lower, norms)
-    return factor if factor.condition**2 * torch.finfo(lower.dtype).eps <= error else None
+    return factor if factor.condition**2 <= most else None
 
 
 def triangle(chunks: Iterable[Tensor], width: int, device: torch.device) -> Tensor:

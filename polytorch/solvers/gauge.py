@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.host import as_array, to_host
 from polytorch.solvers.accuracy import Rounding, beyond_precision, gap_unit, rounding_gap
 from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.preconditioner import Preconditioner
@@ -32,6 +34,8 @@ class Gauge:
         self._objective, self._problem = objective, objective.problem
         self._preconditioner, self._tolerance = preconditioner, tolerance
         self._rounding = Rounding(self._problem, preconditioner.factor)
+        self.condition = preconditioner.factor.condition
+        self.margin = preconditioner.slack**0.5 * (HUBER_MARGIN if self._problem.robust else 1)
 
     def read(
         self, weights: Tensor, slope: Slope, dtype: torch.dtype, newton: Tensor | None = None
@@ -39,17 +43,19 @@ class Gauge:
         """From the slope on all rows. `newton` is the preconditioned gradient, if that is known already."""
         if newton is None:
             newton = self._preconditioner.factor.solve(slope.gradient)
-        residual = self._problem.residual_length(slope.loss, self._objective.huber)
-        error = (slope.gradient * newton).sum(0).abs().sqrt()
-        most = error * self._preconditioner.slack**0.5 * (HUBER_MARGIN if self._problem.robust else 1)
-        unit = gap_unit(self._problem, residual)
-        figures = [
-            error / unit,
-            most / gap_unit(self._problem, residual - most),
-            self._rounding(weights, unit),
-        ]
-        distance, bound, growth = torch.stack(figures).amax(1).tolist()  # the host waits here, once per pass
-        return Reading(distance, bound, rounding_gap(growth, dtype), rounding_gap(growth, torch.float32))
+        problem, huber = self._problem, self._objective.huber
+        # The host waits here, once per pass.
+        place, step, gradient, loss, *threshold = to_host(
+            weights, newton, *slope, *(() if huber is None else (huber,))
+        )
+        residual = problem.residual_length(loss, *threshold)
+        error = np.sqrt(np.abs(np.vecdot(gradient.T, step.T)))
+        most, unit = error * self.margin, gap_unit(problem, residual)
+        bound, growth = most / gap_unit(problem, residual - most), self._rounding(place, unit)
+        distance = float((error / unit).max())
+        return Reading(
+            distance, float(bound.max()), rounding_gap(growth, dtype), rounding_gap(growth, torch.float32)
+        )
 
     def conclude(
         self, weights: Tensor, loss: Tensor, reading: Reading, otherwise: Status, method: str
@@ -64,7 +70,7 @@ class Gauge:
             status, gap = "precision-limited", float("inf")
         return Solution(
             weights,
-            self._objective.squares(weights) if self._problem.robust else loss,
+            as_array(self._objective.squares(weights) if self._problem.robust else loss),
             status,
             gap,
             factor.rank,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from polytorch.data.shuffle import Bookmark, shuffled_batches
 from polytorch.errors import DivergedError
+from polytorch.host import to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.settings import TrainSettings
@@ -62,7 +63,7 @@ class MiniBatch:
         self._steps = self._epochs * per_epoch
         # Every row counts the same, so a short last batch takes a shorter step.
         factors = [rows / self._batch_rows, 2 / self._root**2 if self._plain else 2 / self._root]
-        self._to_all_rows, self._to_mean = self._problem.total_squares.new_tensor(factors)
+        self._to_all_rows, self._to_mean = to_device(np.array(factors), self._problem.device)
 
     def descend(self, weights: Tensor) -> Solution:
         problem, settings = self._problem, self._settings
@@ -244,6 +245,6 @@ def _follow(
     start: Bookmark | None,
 ) -> None:
     """One epoch, for the workers after the first."""
-    weights = problem.total_squares.new_empty(len(problem.basis.terms), problem.targets)
+    weights = problem.zeros(len(problem.basis.terms), problem.targets)
     for part in shuffled_batches(problem.data, problem.survey, size, seed, start):
         _sums(problem, kernels, part, weights, dtype, huber)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from polytorch.data.dataset import Progress
 from polytorch.data.selection import Part
+from polytorch.host import Array, as_array
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.accuracy import gap_unit
 from polytorch.solvers.objective import Objective
@@ -58,14 +59,13 @@ class Monitor:
         self.history: list[Step] = []
         self._objective, self._logger, self._validation = objective, logger, validation
         self._problem = problem = objective.problem
-        self._units = problem.basis.scales.target_scale.square() / problem.targets
-        self._host_units = self._units.cpu()
+        self._units = problem.target_scale**2 / problem.targets
         self._started = problem.data.journal.clock()
         self._watched = None
         if exact is not None:
             rows = problem.coverage.whole().weighted
             optimal, weight = exact(rows.x), rows.weights()
-            residual = (weight @ (optimal - problem.basis.scaled_targets(rows.y)).square()).sqrt()
+            residual = _lengths(optimal - problem.basis.scaled_targets(rows.y), weight)
             self._watched = (rows.x, weight, optimal, gap_unit(problem, residual))
 
     def record(
@@ -86,7 +86,7 @@ class Monitor:
             seconds=problem.data.journal.clock() - self._started,
             batch_rows=batch_rows,
             step_size=step_size,
-            loss=float(loss.cpu() @ self._host_units) / problem.survey.total_weight,
+            loss=float(as_array(loss) @ self._units) / problem.survey.total_weight,
             validation_loss=self.validation_loss(weights),
             gap=self._sampled_gap(weights),
             gap_estimate=gap_estimate,
@@ -103,12 +103,14 @@ class Monitor:
             return None
         rows = self._validation.survey.sample.rows
         residual = self._objective.predict(rows.x, weights) - self._problem.basis.scaled_targets(rows.y)
-        return float(rows.weights() @ residual.square_() @ self._units / rows.weights().sum())
+        return float(_lengths(residual, rows.weights() / rows.weights().sum()) ** 2 @ self._units)
 
     def _sampled_gap(self, weights: Tensor) -> float | None:
         if self._watched is None:
             return None
         x, weight, optimal, unit = self._watched
-        return float(
-            ((weight @ (self._objective.predict(x, weights) - optimal).square_()).sqrt() / unit).max()
-        )
+        return float((_lengths(self._objective.predict(x, weights) - optimal, weight) / unit).max())
+
+
+def _lengths(columns: Tensor, weight: Tensor) -> Array:
+    return as_array((weight @ columns.square_()).sqrt())

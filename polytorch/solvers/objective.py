@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from polytorch.data.passes import whole_pass
-from polytorch.kernels.basis import Basis
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
-from polytorch.solvers.factor import chunk_rows, gram, triangle
+from polytorch.solvers.factor import chunk_rows, triangle
 from polytorch.solvers.huber import estimate_threshold
 from polytorch.solvers.problem import Problem
+from polytorch.solvers.products import gram
 
 
 class Slope(NamedTuple):
@@ -32,7 +32,8 @@ class Objective:
             torch.float32 if precision == "auto" and compiled and not problem.robust else self.final_dtype
         )
         self.huber: Tensor | None = None  # the threshold, once there is one
-        self._untargeted: dict[int, Kernels] = {}
+        if (rows := problem.data.whole()) is not None:
+            kernels.keep(rows)
 
     def on_all(self, weights: Tensor, dtype: torch.dtype = torch.float64) -> Slope:
         """One pass."""
@@ -50,12 +51,12 @@ class Objective:
 
     def on_head(self, weights: Tensor, share: float, dtype: torch.dtype) -> Slope:
         """An estimate from the first rows alone, which is only as good as their order is random."""
-        sums = _sums(self.problem, self.kernels, self.problem.expand(weights), dtype, self.huber, share)
+        sums = _sums(self.problem, self.kernels, self.problem.expand(weights), dtype, self.huber, share, True)
         return self.slope(sums / share, weights)
 
-    def sums(self, weights: Tensor, dtype: torch.dtype) -> Tensor:
-        """The kernels' sums over all rows, for the model's weights."""
-        return _sums(self.problem, self.kernels, weights, dtype, self.huber, 1)
+    def sums(self, weights: Tensor, dtype: torch.dtype, targeted: bool = True) -> Tensor:
+        """The kernels' sums over all rows, for the model's weights; unless `targeted`, as if y were zero."""
+        return _sums(self.problem, self.kernels, weights, dtype, self.huber, 1, targeted)
 
     def squares(self, weights: Tensor) -> Tensor:
         """The summed squared residuals, whatever the loss. One pass."""
@@ -68,16 +69,7 @@ class Objective:
 
     def curvature(self, rows: Rows, directions: Tensor, dtype: torch.dtype = torch.float64) -> Slope:
         """`on_sample` as if every scaled target were zero, for any number of columns."""
-        self._count(rows)
-        basis, columns = self.problem.basis, directions.shape[1]
-        if columns not in self._untargeted:
-            zeros = directions.new_zeros(columns)
-            scales = basis.scales._replace(target_center=zeros, target_scale=zeros + 1)
-            self._untargeted[columns] = type(self.kernels)(Basis(basis.terms, scales))
-        rows = Rows(rows.x, directions.new_zeros(1, 1).expand(len(rows), columns), rows.weight)
-        return self.slope(
-            self._untargeted[columns].gradient(rows, self.problem.expand(directions), dtype), directions
-        )
+        return self.on_sample(rows.untargeted(), directions, dtype)
 
     def slope(self, sums: Tensor, weights: Tensor) -> Slope:
         """From the kernels' sums over all rows, or an estimate of them."""
@@ -102,7 +94,8 @@ class Objective:
 
     def _chunks(self, rows: Rows) -> Iterator[Rows]:
         self._count(rows)
-        return rows.split(chunk_rows(len(self.problem.basis.terms), self.problem.device))
+        size = chunk_rows(len(self.problem.basis.terms), self.problem.device)
+        return rows.split(len(rows) if self.kernels.keeps(rows) else size)
 
     def _design(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Tensor:
         return self.problem.contract(self.kernels.design(rows, dtype))
@@ -119,8 +112,12 @@ def _sums(
     dtype: torch.dtype,
     huber: Tensor | None,
     share: float,
+    targeted: bool,
 ) -> Tensor:
-    sums = weights.new_zeros(len(weights) + 1, weights.shape[1])
+    sums = None
     for rows in problem.data.batches("training", share=share):
-        sums += kernels.gradient(rows, weights, dtype, huber)
+        part = kernels.gradient(rows if targeted else rows.untargeted(), weights, dtype, huber)
+        sums = part if sums is None else sums.add_(part)
+    if sums is None:
+        sums = problem.zeros(len(weights) + 1, weights.shape[1])
     return problem.data.workers.sum(sums)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from polytorch.data.passes import whole_pass
 from polytorch.data.sampling import PrioritySampler, Sample
+from polytorch.host import nimble
 from polytorch.kernels.basis import standardise
 from polytorch.kernels.reference import Kernels, without_tf32
 from polytorch.kernels.rows import Rows
@@ -116,9 +117,14 @@ class Preconditioning:
             return Preconditioner(factor, 1.01, sample)
         # A row that stands for k overstates the curvature at most k times. Where every direction rests on
         # many rows, Chernoff's bound says that chance does far less, bar one sample in 1e9.
-        leverage = self._sketched_leverage(factor, 2 * SKETCHES)(sample.weighted)
-        counts, light = sample.counts(), leverage <= 1 / WELL_SUPPORTED
-        most, heavy, highest = (float(each.max()) for each in (counts, counts * ~light, leverage * light))
+        leverage, counts = (
+            nimble(self._sketched_leverage(factor, 2 * SKETCHES)(sample.weighted)),
+            nimble(sample.counts()),
+        )
+        most, heavy, highest = float(counts.max()), 0.0, float(leverage.max())
+        if not highest <= 1 / WELL_SUPPORTED:
+            light = leverage <= 1 / WELL_SUPPORTED
+            heavy, highest = float((counts * ~light).max()), float((leverage * light).max())
         chance = 1 + 6.3 * math.sqrt(highest) + 60 * highest
         return Preconditioner(factor, 1.05 * min(most, chance + heavy), sample)
 
@@ -151,7 +157,11 @@ class Preconditioning:
     def _sketched_leverage(self, factor: Factor, sketches: int = SKETCHES) -> Callable[[Rows], Tensor]:
         if self._problem.size > MANY_TERMS:  # where a better sample is worth a slower scan
             sketches = 2 * SKETCHES
-        weights = factor.sketch(self._normals(sketches)) / math.sqrt(sketches)
+        size = self._problem.size
+        if size <= sketches:  # the true leverages cost no more
+            weights = factor.sketch(torch.eye(size, dtype=torch.float64, device=self._problem.device))
+        else:
+            weights = factor.sketch(self._normals(sketches)) / math.sqrt(sketches)
         return partial(_mean_square, self._objective.kernels, self._problem.expand(weights))
 
     def _guessed_leverage(self) -> Callable[[Rows], Tensor]:
@@ -172,7 +182,7 @@ def _scan(
 ) -> tuple[float, Sample]:
     data = problem.data
     sampler = PrioritySampler(size, problem.survey.sample.rows[:0], seed + data.workers.rank)
-    total = problem.total_squares.new_zeros(())
+    total = problem.zeros()
     for rows in data.batches("preconditioning", SCAN_ROWS * (64 if total.is_cuda else 1)):
         leverage = leverage_of(rows).nan_to_num(1e300, 1e300)
         total += leverage.sum()
@@ -183,7 +193,7 @@ def _scan(
 
 
 def _mean_square(kernels: Kernels, weights: Tensor, rows: Rows) -> Tensor:
-    return _weighted(kernels.evaluate(rows.x, weights).square_().sum(1), rows)
+    return _weighted(kernels.square_sums(rows.x, weights), rows)
 
 
 def _reach(problem: Problem, unit: float, rows: Rows) -> Tensor:

@@ -17,6 +17,7 @@ from polytorch.data.dataset import Dataset
 from polytorch.data.strays import Coverage
 from polytorch.data.survey import Survey
 from polytorch.errors import InputError
+from polytorch.host import Array, Values, library, to_host
 from polytorch.kernels.basis import Basis
 from polytorch.model.powers import to_powers
 from polytorch.model.scaling import target_figures
@@ -41,16 +42,20 @@ class Problem:
         if not self.size:
             raise InputError("with no intercept there is no term to fit: the degree or every input is zero")
 
-        def squares(robust: bool) -> Tensor:
-            spread = target_figures(survey, intercept, robust)[1]
-            return (spread / basis.scales.target_scale).square() * survey.total_weight
+        self.orthonormal = settings.scaling == "orthonormal"
+        self.target_scale, self.mixing = to_host(basis.scales.target_scale, basis.scales.mixing)
+
+        def squares(robust: bool) -> Array:
+            return (
+                target_figures(survey, intercept, robust)[1] / self.target_scale
+            ) ** 2 * survey.total_weight
 
         # The loss of a model with no inputs, in scaled units; and the same but for any outliers.
         self.total_squares = squares(robust=False)
-        self.typical_squares = squares(robust=True) if self.robust else self.total_squares
+        typical = squares(robust=True) if self.robust else self.total_squares
         if settings.scaling == "none":  # a constant target has no spread to measure rounding against
-            constant = survey.targets.mean.square() * survey.total_weight
-            self.typical_squares = self.typical_squares.where(self.typical_squares > 0, constant)
+            typical = np.where(typical > 0, typical, survey.targets.mean**2 * survey.total_weight)
+        self.typical_length = np.sqrt(typical)
         self._tie = None if intercept else self._tie_to_origin(nested=settings.degree == "auto")
         # (size, rows): rows to append to the design, with targets of zero.
         self.penalty = self._penalty_rows(l2) if l2 else None
@@ -58,16 +63,16 @@ class Problem:
     @property
     def rank_cutoff(self) -> float:
         """Above the singular values that rounding can fake, in long sums and where whitening cancels."""
-        mixing = self.basis.scales.mixing
-        cancelled = float(mixing.abs().sum(1).max()) * self.basis.terms.degree if mixing.numel() else 0
+        cancelled = np.abs(self.mixing).sum(1).max(initial=0) * self.basis.terms.degree
         return RANK_CUTOFF * max(1, min(math.sqrt(self.survey.rows) / 20, 10), min(cancelled / 10, 1_000))
 
-    def residual_length(self, loss: Tensor, threshold: Tensor | None) -> Tensor:
+    def residual_length(self, loss: Array, threshold: Array | None = None) -> Array:
         """From a summed loss. Under Huber's, outliers count as no larger than the threshold."""
-        length = loss.sqrt()
-        return (
-            length if threshold is None else length.minimum(threshold * math.sqrt(self.survey.total_weight))
-        )
+        length = np.sqrt(loss)
+        return length if threshold is None else np.minimum(length, threshold * self.survey.total_weight**0.5)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float64, device=self.device)
 
     def expand(self, free: Tensor) -> Tensor:
         """The model's weights for these free ones."""
@@ -87,24 +92,24 @@ class Problem:
         """Half the objective's gradient, from half that of the summed loss."""
         return gradient if self.penalty is None else gradient + self.penalty @ (self.penalty.T @ free)
 
-    def free_part(self, values: Tensor) -> Tensor:
+    def free_part(self, values: Values) -> Values:
         if self._tie is None:
             return values
-        return torch.cat([values[: self._tie[0]], values[self._tie[0] + 1 :]])
+        return library(values).concatenate([values[: self._tie[0]], values[self._tie[0] + 1 :]])
 
     def _tie_to_origin(self, nested: bool) -> tuple[int, Tensor]:
         """The term to fix, and its weight in terms of the others.
 
         The largest at the origin is the most accurate choice; only the constant keeps the degrees nested.
         """
-        at_origin = self.basis.features(self.total_squares.new_zeros(1, self.basis.terms.inputs))[:, 0]
+        at_origin = self.basis.features(self.zeros(1, self.basis.terms.inputs))[:, 0]
         fixed = 0 if nested else int(at_origin.abs().argmax())
         return fixed, -torch.cat([at_origin[:fixed], at_origin[fixed + 1 :]])[None] / at_origin[fixed]
 
     def _penalty_rows(self, l2: float) -> Tensor:
         terms = len(self.basis.terms)
         refuse_unfactorable(terms, terms, "l2")
-        mean, deviation = self.survey.inputs.mean.cpu().numpy(), self.survey.inputs.deviation.cpu().numpy()
+        mean, deviation = self.survey.inputs.mean, self.survey.inputs.deviation
         coefficients = to_powers(self.basis, np.eye(terms), mean, np.where(deviation > 0, deviation, 1))
         rows = torch.from_numpy(coefficients[1:].T * math.sqrt(l2 * self.survey.total_weight))
         return self.contract(rows.to(self.device))
@@ -115,7 +120,7 @@ class Solution:
     """What every solver returns."""
 
     weights: Tensor  # free
-    squares: Tensor  # (targets,): Σ weight · residual², in scaled units
+    squares: Array  # (targets,): Σ weight · residual², in scaled units
     status: Status
     gap_estimate: float
     rank: int

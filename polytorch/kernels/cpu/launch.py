@@ -36,25 +36,31 @@ class NumbaKernels(Kernels):
         self._numbers: dict[torch.dtype, Numbers] = {}
 
     @staticmethod
-    def summarise(values: Tensor, weight: Tensor | None, pivot: Tensor) -> Tensor:
+    @np.errstate(all="ignore")
+    def summarise(values: Tensor, weight: Tensor | None) -> Tensor:
         rows, columns = values.shape
         if rows < TILE_ROWS:
-            return Kernels.summarise(values, weight, pivot)
-        size, chunks = chunking(rows, 4 * columns, max(128 // columns, 16))
+            return Kernels.summarise(values, weight)
+        size, chunks = chunking(rows, 4 * columns, max(64 // columns, 16))
         out = aligned((chunks, 4, columns, TILE_BYTES // 8), np.float64, 0)
         out[:, 0], out[:, 1] = np.inf, -np.inf
         matrices = (values.numpy(), _column(weight))
-        arguments = (pivot.contiguous().numpy(), _identity(columns), out.reshape(chunks, 4 * columns, -1))
+        pivot = matrices[0][0].astype(np.float64)
+        arguments = (pivot, _identity(columns), out.reshape(chunks, 4 * columns, -1))
         run(tiles.summarise, matrices, arguments, size, lambda: (_table(columns + 2, torch.float64),))
-        with np.errstate(invalid="ignore", over="ignore"):
-            parts = [out[:, 0].min((0, 2)), out[:, 1].max((0, 2)), *out[:, 2:].sum((0, 3))]
-        return torch.from_numpy(np.array(parts))
+        return torch.from_numpy(
+            np.array([out[:, 0].min((0, 2)), out[:, 1].max((0, 2)), *out[:, 2:].sum((0, 3)), pivot])
+        )
 
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         if len(x) < TILE_ROWS:
             return super().evaluate(x, weights, dtype)
-        cell_weights = self._cell_weights(weights, dtype)
-        return self._per_row(tiles.evaluate, (x.numpy(),), cell_weights, dtype, np.float64).T
+        return self._predictions(x, weights, dtype, squared=False).T
+
+    def square_sums(self, x: Tensor, weights: Tensor) -> Tensor:
+        if len(x) < TILE_ROWS:
+            return super().square_sums(x, weights)
+        return self._predictions(x, weights, torch.float64, squared=True)[0]
 
     def design(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Tensor:
         if len(rows) < TILE_ROWS:
@@ -63,7 +69,8 @@ class NumbaKernels(Kernels):
         with np.errstate(over="ignore"):
             gains = self._gains.astype(kind)
         root = _column(None if rows.weight is None else rows.weight.sqrt())
-        return self._per_row(tiles.design, (rows.x.numpy(), root), gains, dtype, kind)
+        out = _output(len(gains), len(rows), kind)
+        return self._per_row(tiles.design, (rows.x.numpy(), root), (gains, out), dtype)
 
     def gradient(
         self, rows: Rows, weights: Tensor, dtype: torch.dtype = torch.float64, huber: Tensor | None = None
@@ -95,19 +102,20 @@ class NumbaKernels(Kernels):
         sums[-1] = totals[0]
         return torch.from_numpy(sums)
 
+    def _predictions(self, x: Tensor, weights: Tensor, dtype: torch.dtype, squared: bool) -> Tensor:
+        factors = self._cell_weights(weights, dtype)
+        out = _output(1 if squared else len(factors), len(x), np.float64)
+        return self._per_row(tiles.evaluate, (x.numpy(),), (factors, squared, out), dtype)
+
     def _per_row(
-        self, kernel: Any, matrices: tuple[Array, ...], factors: Array, dtype: torch.dtype, kind: DTypeLike
+        self, kernel: Any, matrices: tuple[Array, ...], arguments: tuple[Any, ...], dtype: torch.dtype
     ) -> Tensor:
-        """Run a kernel that writes, for each entry of `factors`, one value per row."""
-        rows = len(matrices[0])
-        # An odd number of cache lines apart, so that the outputs fall in different cache sets.
-        width = rows + -rows % 32 + 16
-        out = aligned((len(factors), width), kind)
-        size, _ = chunking(rows, factors.size + 8, rows)
-        slots = self._layout.slots + 1
-        arguments = (self._layout, self._numbers_in(dtype), factors, out)
-        run(kernel, matrices, arguments, size, lambda: (_table(slots, dtype),))
-        return torch.from_numpy(out[:, :rows])
+        """Run a kernel whose arguments begin with its factors and end with an output for each row."""
+        rows, slots = len(matrices[0]), self._layout.slots + 1
+        size, _ = chunking(rows, arguments[0].size + 8, rows)
+        basis = (self._layout, self._numbers_in(dtype))
+        run(kernel, matrices, basis + arguments, size, lambda: (_table(slots, dtype),))
+        return torch.from_numpy(arguments[-1][:, :rows])
 
     def _numbers_in(self, dtype: torch.dtype) -> Numbers:
         if dtype not in self._numbers:
@@ -126,6 +134,11 @@ class NumbaKernels(Kernels):
 def _identity(columns: int) -> tuple[Array, Array, Array]:
     """The centres, scales and slots that read each column as it is."""
     return padded(np.zeros(columns), 0.0), padded(np.ones(columns), 0.0), padded(np.arange(columns), columns)
+
+
+def _output(count: int, rows: int, kind: DTypeLike) -> Array:
+    """Its lines are an odd number of cache lines apart, so that they fall in different cache sets."""
+    return aligned((count, rows + -rows % 32 + 16), kind)
 
 
 def _column(weight: Tensor | None) -> Array:

@@ -155,12 +155,11 @@ def accumulate(typing: Any, sums: Any, slot: Any, a: Any, b: Any) -> Typed:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = slot_address(context, builder, sums, args[0], args[1], REGISTER_BYTES)
         total = builder.load(address, align=REGISTER_BYTES)
-        for first in range(0, a.lanes, total.type.count):
-            picks = list(range(first, first + total.type.count))
-            total = multiply_add(
-                builder, _pick(builder, args[2], picks), _pick(builder, args[3], picks), total
-            )
-        builder.store(total, address, align=REGISTER_BYTES)
+        width, products = total.type.count, None
+        for first in range(0, a.lanes, width):  # apart from the total, which so is rounded once per tile
+            pieces = [_pick(builder, tile, list(range(first, first + width))) for tile in args[2:]]
+            products = builder.fmul(*pieces) if products is None else multiply_add(builder, *pieces, products)
+        builder.store(builder.fadd(total, products), address, align=REGISTER_BYTES)
 
     return types.none(sums, types.intp, a, b), generate
 

@@ -52,6 +52,14 @@ def _read_weights(weight: Array, start: int, repeats: int, table: Array, slot: i
 
 
 @helper
+def _read_target(y: Array, start: int, target: int, numbers: Numbers, table: Array, slot: int) -> None:
+    if y.shape[1]:
+        read(y, start, target, numbers.target_center[target], 1 / numbers.target_scale[target], table, slot)
+    else:
+        store(table, slot, zeros(table))
+
+
+@helper
 def _fill(x: Array, start: int, layout: Layout, numbers: Numbers, table: Array) -> None:
     """Both halves' terms for one tile, without their gains."""
     powers = layout.powers
@@ -106,11 +114,13 @@ def evaluate(
     layout: Layout,
     numbers: Numbers,
     weights: Array,
+    squared: bool,
     out: Array,
     size: int,
     counter: Array,
     table: Array,
 ) -> None:
+    """Each target's predictions or, if `squared`, the sum of their squares."""
     while True:
         first, stop = _claim_rows(counter, size, len(x))
         if first >= stop:
@@ -118,8 +128,15 @@ def evaluate(
         for row in range(first, stop, lanes(table)):
             start = _whole_tile(row, len(x), table)
             _fill(x, start, layout, numbers, table)
+            squares = zeros(table)
             for target in range(len(weights)):
-                write(out, target, start, _predict(layout.strips, weights, target, table))
+                prediction = _predict(layout.strips, weights, target, table)
+                if squared:
+                    squares = fma(prediction, prediction, squares)
+                else:
+                    write(out, target, start, prediction)
+            if squared:
+                write(out, 0, start, squares)
 
 
 @kernel
@@ -176,8 +193,7 @@ def gradient(
             _read_weights(weight, start, row - start, table, weight_slot)
             cell = 0
             for target in range(len(weights)):
-                center, scale = numbers.target_center[target], 1 / numbers.target_scale[target]
-                read(y, start, target, center, scale, table, target_slot)
+                _read_target(y, start, target, numbers, table, target_slot)
                 residual = _predict(strips, weights, target, table) - load(table, target_slot)
                 pull = residual
                 if len(huber):
@@ -209,7 +225,6 @@ def curve_gradient(
 ) -> None:
     shift, coupling, weights = coefficients
     center, scale = numbers.center[0], numbers.scale[0]
-    target_center, target_scale = numbers.target_center[0], 1 / numbers.target_scale[0]
     while True:
         first, stop = _claim_rows(counter, size, len(x))
         if first >= stop:
@@ -217,7 +232,7 @@ def curve_gradient(
         for row in range(first, stop, lanes(table)):
             start = _whole_tile(row, len(x), table)
             read(x, start, 0, center, scale, table, 0)
-            read(y, start, 0, target_center, target_scale, table, 1)
+            _read_target(y, start, 0, numbers, table, 1)
             _read_weights(weight, start, row - start, table, 2)
             accumulate_curve(sums, table, shift, coupling, weights)
         _flush(sums, out, first // size)

@@ -34,7 +34,7 @@ def accumulate_curve(typing: Any, sums: Any, table: Any, shift: Any, coupling: A
             return slot_address(context, builder, kind, array, number, REGISTER_BYTES)
 
         cells = [register(sums, args[0], index(cell)) for cell in range(len(weights) + 1)]
-        totals = [cgutils.alloca_once_value(builder, builder.load(cell)) for cell in cells]
+        totals = [cgutils.alloca_once_value(builder, cell.type.pointee(None)) for cell in cells]
         with cgutils.for_range(builder, index(pieces)) as loop:
             u, target, weight = (
                 builder.load(register(table, args[1], builder.add(loop.index, index(slot * pieces))))
@@ -55,6 +55,6 @@ def accumulate_curve(typing: Any, sums: Any, table: Any, shift: Any, coupling: A
             for total, value in zip(totals, [residual, *monic], strict=True):
                 builder.store(multiply_add(builder, pull, value, builder.load(total)), total)
         for total, cell in zip(totals, cells, strict=True):
-            builder.store(builder.load(total), cell)
+            builder.store(builder.fadd(builder.load(total), builder.load(cell)), cell)
 
     return types.none(sums, table, shift, coupling, weights), generate

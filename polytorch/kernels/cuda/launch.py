@@ -18,7 +18,7 @@ from torch import Tensor
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.cuda import common, staircase, streaming
 from polytorch.kernels.cuda.layout import INNER, OUTER, PRODUCT_SLOTS, Numbers, Powers, cut_blocks, unroll
-from polytorch.kernels.reference import Kernels
+from polytorch.kernels.reference import Kernels, merge_summaries
 from polytorch.kernels.rows import Rows
 
 # Past these, unrolled code takes long to compile, or a row and its constants outgrow the registers.
@@ -49,8 +49,8 @@ class TritonKernels(Kernels):
             self._method = Staircase(basis, powers)
 
     @staticmethod
-    def summarise(values: Tensor, weight: Tensor | None, pivot: Tensor) -> Tensor:
-        rows, columns = values.shape
+    def summarise(values: Tensor, weight: Tensor | None) -> Tensor:
+        (rows, columns), pivot = values.shape, values[0].double()
         across = min(1 << (columns - 1).bit_length(), 32)
         down, groups = 1024 // across, _count(columns, across)
         span = _span(rows * groups, down, 2**30)
@@ -68,7 +68,7 @@ class TritonKernels(Kernels):
                 across,
                 enable_fp_fusion=True,
             )
-        return torch.cat([out[:1].amin(1), out[1:2].amax(1), out[2:].sum(1)])
+        return merge_summaries(out, pivot)
 
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         if (method := self._method) is None:
@@ -108,6 +108,12 @@ class Method(ABC):
                 except torch.OutOfMemoryError:
                     self.scratch_bytes //= 4
             return work()
+
+    def targets(self, rows: Rows, count: int) -> tuple[Tensor, Tensor]:
+        """The targets to read, and their centres and scales. For rows with none, these make zeros."""
+        if rows.y.shape[1]:
+            return rows.y, self.aims
+        return rows.y.new_zeros(1, 1).expand(len(rows), count), self.aims.new_zeros(count, 2)
 
     def to_cells(self, weights: Tensor, dtype: torch.dtype) -> Tensor:
         cells = weights.new_zeros(weights.shape[1], self.cell_count, dtype=dtype)
@@ -166,10 +172,11 @@ class Streaming(Method):
         steps = max(4 // len(self._plan[0]), 1) if fused else 1
         span = _span(len(rows) * len(cells) * groups, steps * LANES, self.LONGEST_SPAN)
         out = self.aims.new_empty(_count(len(rows), span), len(cells), self.cell_count + 1)
+        y, aims = self.targets(rows, len(cells))
         predictions = None if fused else self.predict(rows.x, cells)
         streaming.accumulate[(len(out) * len(cells) * groups,)](
-            *_strided(rows.x), *_strided(rows.y), *_column(rows.weight), len(rows), span, len(cells),
-            self.aims, huber, *self.numbers[cells.dtype], cells, predictions, out,
+            *_strided(rows.x), *_strided(y), *_column(rows.weight), len(rows), span, len(cells),
+            aims, huber, *self.numbers[cells.dtype], cells, predictions, out,
             *self._plan, groups, LANES, steps,
             num_warps=1, enable_fp_fusion=False,
         )  # fmt: skip
@@ -213,8 +220,9 @@ class Staircase(Method):
         table, tasks = self._tabulate(rows.x, cells.dtype), len(cells) * len(self._inner)
         span = _span(len(rows) * tasks, 2 * self.TILE, self.LONGEST_SPAN)
         out = self.aims.new_empty(_count(len(rows), span), len(cells), self.cell_count + 1)
+        y, aims = self.targets(rows, len(cells))
         staircase.accumulate[(len(out) * tasks,)](
-            *_strided(rows.y), *_column(rows.weight), len(rows), span, len(cells), self.aims, huber,
+            *_strided(y), *_column(rows.weight), len(rows), span, len(cells), aims, huber,
             table, self._slots, *self._blocks, self._predict(table, len(rows), cells), out,
             enable_fp_fusion=True,
         )  # fmt: skip

@@ -1,0 +1,61 @@
+"""Between tensors and arrays.
+
+Rows and factors stay on their device, but the figures that a fit decides on are arrays on the host. A NumPy
+call on a few values takes a third of the time of torch's, and a GPU is spared a launch for each.
+"""
+
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[np.float64]
+Values = TypeVar("Values", Array, Tensor)
+CPU = torch.device("cpu")
+
+
+def to_host(*tensors: Tensor) -> list[Array]:
+    """Arrays with these values: views on a CPU, and copies for one wait on a GPU."""
+    if not tensors[-1].is_cpu:
+        tensors = (*(each.to("cpu", non_blocking=True) for each in tensors[:-1]), tensors[-1].cpu())
+    return [each.numpy() for each in tensors]
+
+
+def to_device(values: Any, device: torch.device) -> Tensor:
+    """A tensor from an array, or from what `nimble` gave."""
+    if isinstance(values, Tensor):
+        return values
+    return torch.from_numpy(values) if device == CPU else torch.from_numpy(values).to(device)
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, but on a CPU from NumPy, whose huge pages are several times quicker to touch."""
+    if device == CPU:
+        return torch.from_numpy(np.empty(shape, f"f{dtype.itemsize}"))
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def nimble(values: Tensor) -> Any:
+    """An array on a CPU and the tensor itself elsewhere, for code that NumPy and torch spell alike."""
+    return values.numpy() if values.is_cpu else values
+
+
+def library(values: Any) -> ModuleType:
+    return torch if isinstance(values, Tensor) else np
+
+
+def beside(like: Any, values: NDArray[Any]) -> Any:
+    """`values` in the library of `like`, and on its device."""
+    return to_device(values, like.device) if isinstance(like, Tensor) else values
+
+
+def dots(a: Any, b: Any) -> Any:
+    """The products of matching rows."""
+    return (a * b).sum(-1) if isinstance(a, Tensor) else np.vecdot(a, b)
+
+
+def as_array(values: Any) -> Array:
+    return values.cpu().numpy() if isinstance(values, Tensor) else values
