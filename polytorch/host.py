@@ -20,8 +20,13 @@ CPU = torch.device("cpu")
 def to_host(*tensors: Tensor) -> list[Array]:
     """Arrays with these values: views on a CPU, and copies for one wait on a GPU."""
     if not tensors[-1].is_cpu:
-        tensors = (*(each.to("cpu", non_blocking=True) for each in tensors[:-1]), tensors[-1].cpu())
-    return [each.numpy() for each in tensors]
+        tensors = (*map(on_its_way, tensors[:-1]), tensors[-1].cpu())
+    return list(map(Tensor.numpy, tensors))
+
+
+def on_its_way(values: Tensor) -> Tensor:
+    """A tensor on the host that has these values after the next wait for the device."""
+    return values if values.is_cpu else values.to("cpu", non_blocking=True)
 
 
 def to_device(values: Any, device: torch.device) -> Tensor:
@@ -58,4 +63,4 @@ def dots(a: Any, b: Any) -> Any:
 
 
 def as_array(values: Any) -> Array:
-    return values.cpu().numpy() if isinstance(values, Tensor) else values
+    return (values if values.is_cpu else values.cpu()).numpy() if isinstance(values, Tensor) else values

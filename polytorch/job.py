@@ -12,7 +12,7 @@ from polytorch.data.source import Source
 from polytorch.data.strays import Coverage, cover
 from polytorch.data.workers import Workers
 from polytorch.errors import InputError
-from polytorch.kernels import choose_kernels
+from polytorch.kernels import SMALL_WORK, choose_kernels
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.terms import count_terms, refuse_too_large
 from polytorch.model.polynomial import Polynomial, asked_limits, carried_terms
@@ -80,9 +80,10 @@ class Job:
         kernels = choose_kernels(device, source.span, terms)
         data = Dataset.of(source, device, workers, progress)
         small = source.span * (1 - settings.validation) <= all_rows_limit(terms)
-        sample_size = (
-            source.span if small else max(SAMPLE_ROWS, 10 * terms, min(source.span // 128, 2 * SAMPLE_ROWS))
-        )
+        if small or (source.span <= 4 * SAMPLE_ROWS and source.span * terms <= SMALL_WORK):
+            sample_size = source.span
+        else:
+            sample_size = max(SAMPLE_ROWS, 10 * terms, min(source.span // 128, 2 * SAMPLE_ROWS))
         selection = select_rows(
             data, kernels, sample_size, settings.seed, settings.validation, settings.missing
         )

@@ -18,10 +18,17 @@ def test_contract(kernels, case):
 
 
 @pytest.mark.parametrize("arithmetic", [torch.float32, torch.float64])
-def test_the_unrolled_curve(monkeypatch, arithmetic):
+@pytest.mark.parametrize(("degree", "layout", "condition"), [(9, "rows", 1e3), (5, "strided", 0)])
+def test_the_unrolled_curve(monkeypatch, arithmetic, degree, layout, condition):
+    monkeypatch.setattr("polytorch.kernels.cpu.unrolled.MOST_CONDITION", condition)
+    monkeypatch.setattr("polytorch.kernels.cpu.launch.UNROLLED_DEGREES", [degree])
     monkeypatch.setattr("polytorch.kernels.cpu.launch.UNROLLED_ROWS", 0)
     monkeypatch.setattr("polytorch.kernels.cpu.tiles.gradient", None)
-    check_kernels(NumbaKernels, Case(1_031, (5,), 5, weighted=True, arithmetic=arithmetic), "cpu")
+    check_kernels(
+        NumbaKernels,
+        Case(3_031, (degree,), degree, weighted=layout == "strided", layout=layout, arithmetic=arithmetic),
+        "cpu",
+    )
 
 
 def test_many_chunks_give_the_same_sums_on_any_number_of_threads():

@@ -14,7 +14,9 @@ from polytorch.errors import InputError
 from polytorch.host import Array, to_host
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
+from polytorch.threads import submit, thread_count
 
+MANY_ROWS = 500_000
 SMALLEST_RANGE = 1e-140  # sums of squares must not underflow
 
 
@@ -88,10 +90,15 @@ def _survey_batch(
     rows: Rows, kernels: type[Kernels], rate: float, random: np.random.Generator | None
 ) -> _Batch:
     count = len(rows)
+
+    def draw() -> Sample:
+        return Sample(rows) if random is None else Sample(rows).thinned(max(round(count * rate), 1), random)
+
+    # Drawing waits on memory row by row, so it costs little beside a pass that streams.
+    drawing = submit(draw) if rows.x.is_cpu and count >= MANY_ROWS and thread_count() > 1 else None
     figures = torch.cat([kernels.summarise(values, rows.weight) for values in (rows.x, rows.y)], dim=1)
     if rows.weight is None:
         weight = torch.from_numpy(np.array([1.0, count]))
     else:
         weight = torch.stack([rows.weight.min(), rows.weight.sum()])
-    sample = Sample(rows) if random is None else Sample(rows).thinned(max(round(count * rate), 1), random)
-    return _Batch(count, weight, figures, sample)
+    return _Batch(count, weight, figures, drawing.result() if drawing else draw())

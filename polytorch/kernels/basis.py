@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.host import library, nimble, to_device
+from polytorch.host import beside, library, nimble, to_device
 from polytorch.kernels.terms import Terms
 
 LEAST_CHUNK_ROWS = 1_024
@@ -100,8 +100,11 @@ class Basis:
 
     def term_gains(self) -> Tensor:
         """(terms,): the product of each term's gains, for kernels that fold them into the weights."""
-        powers = torch.from_numpy(self.terms.powers).to(self.device, torch.int64)
-        return self.scales.gain.gather(0, powers).prod(1)
+        gain = nimble(self.scales.gain)
+        powers, inputs = (
+            beside(gain, each) for each in (self.terms.powers.astype(int), np.arange(gain.shape[1]))
+        )
+        return to_device(gain[powers, inputs].prod(1), self.device)
 
     def chunk_rows(self) -> int:
         """How many rows' features to hold at once: within the cache on a CPU, enough to fill a GPU."""

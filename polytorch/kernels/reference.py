@@ -1,7 +1,7 @@
 """The kernel interface, and its plain torch form: the reference, and the path for small inputs."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +12,6 @@ from polytorch.kernels.basis import Basis
 from polytorch.kernels.rows import Rows
 
 KEPT_VALUES = 2**21  # the most features to keep between passes: 16 MB
-
-
-class _Chunk(NamedTuple):
-    rows: Rows
-    features: Any  # (terms, rows)
-    targets: Any  # (targets, rows), scaled
 
 
 class Kernels:
@@ -31,16 +25,19 @@ class Kernels:
 
     def __init__(self, basis: Basis) -> None:
         self.basis = basis
-        self._kept: _Chunk | None = None
+        self._kept: dict[Tensor, Any] = {}  # what `_features` and `_targets` give; tensors hash by identity
 
-    def keep(self, rows: Rows) -> None:
-        """These rows will come again and again, unchanged. If they are few, compute their features once."""
-        small = type(self) is Kernels and len(rows) * len(self.basis.terms) <= KEPT_VALUES
-        if small and not self.keeps(rows):
-            self._kept = self._chunk(rows, torch.float64)
+    def keep(self, rows: Rows) -> bool:
+        """These rows will come again, unchanged. If they are few, compute their features once, and say so."""
+        if rows.x in self._kept:
+            return True
+        room = KEPT_VALUES - sum(math.prod(each.shape) for each in self._kept.values())
+        if type(self) is Kernels and len(rows) * (len(self.basis.terms) + rows.y.shape[1]) <= room:
+            self._kept |= {rows.x: self._features(rows.x, torch.float64), rows.y: self._targets(rows.y)}
+        return self.keeps(rows.x)
 
-    def keeps(self, rows: Rows) -> bool:
-        return self._kept is not None and rows is self._kept.rows
+    def keeps(self, x: Tensor) -> bool:
+        return x in self._kept
 
     @staticmethod
     @np.errstate(all="ignore")
@@ -74,10 +71,10 @@ class Kernels:
         """(rows, targets): scaled predictions, in float64."""
         dtype = without_tf32(dtype, x.device)
         predictions = empty((weights.shape[1], len(x)), torch.float64, x.device)
-        out, factors, size = nimble(predictions), nimble(weights.to(dtype)).T, self.basis.chunk_rows()
+        out, factors, size = nimble(predictions), nimble(weights.to(dtype)).T, self._chunk_rows(x)
         for start in range(0, len(x), size):
-            out[:, start : start + size] = factors @ nimble(
-                self.basis.features(x[start : start + size], dtype)
+            out[:, start : start + size] = factors @ self._features(
+                x if len(x) <= size else x[start : start + size], dtype
             )
         return predictions.T
 
@@ -97,10 +94,11 @@ class Kernels:
         factors = nimble(weights.to(dtype)).T
         xp, limit = library(factors), None if huber is None else nimble(huber)[:, None]
         sums = xp.zeros((factors.shape[1] + 1, len(factors)), dtype=xp.float64, device=factors.device)
-        for chunk, features, targets in self._chunks(rows, dtype):
+        for chunk in rows.split(self._chunk_rows(rows.x)):
+            features = self._features(chunk.x, dtype)
             residual = factors @ features
-            if len(targets):
-                residual -= targets
+            if chunk.y.shape[1]:
+                residual -= self._targets(chunk.y)
             pull = residual if limit is None else residual.clip(-limit, limit)
             lever = residual if limit is None else 2 * residual - pull
             if chunk.weight is not None:
@@ -111,21 +109,22 @@ class Kernels:
 
     def design(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Tensor:
         """(terms, rows): the features of a few rows times the roots of their weights. Not to be changed."""
-        if self._kept is not None and self.keeps(rows) and dtype == torch.float64:
-            features = to_device(self._kept.features, self.basis.device)
-        else:
-            features = self.basis.features(rows.x, dtype)
+        features = to_device(self._features(rows.x, dtype), self.basis.device)
         return features if rows.weight is None else features * rows.weight.sqrt().to(dtype)
 
-    def _chunks(self, rows: Rows, dtype: torch.dtype) -> Iterator[_Chunk]:
-        if self._kept is not None and self.keeps(rows) and dtype == torch.float64:
-            yield self._kept
-        else:
-            yield from (self._chunk(chunk, dtype) for chunk in rows.split(self.basis.chunk_rows()))
+    def _chunk_rows(self, x: Tensor) -> int:
+        return len(x) if x in self._kept else self.basis.chunk_rows()
 
-    def _chunk(self, rows: Rows, dtype: torch.dtype) -> _Chunk:
-        targets = self.basis.scaled_targets(rows.y) if rows.y.shape[1] else rows.y
-        return _Chunk(rows, nimble(self.basis.features(rows.x, dtype)), nimble(targets).T)
+    def _features(self, x: Tensor, dtype: torch.dtype) -> Any:
+        return (
+            self._kept[x]
+            if dtype == torch.float64 and x in self._kept
+            else nimble(self.basis.features(x, dtype))
+        )
+
+    def _targets(self, y: Tensor) -> Any:
+        """(targets, rows), scaled."""
+        return self._kept[y] if y in self._kept else nimble(self.basis.scaled_targets(y.T.contiguous().T)).T
 
 
 def without_tf32(dtype: torch.dtype, device: torch.device) -> torch.dtype:

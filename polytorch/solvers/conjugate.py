@@ -12,7 +12,7 @@ from torch import Tensor
 
 from polytorch.data.sampling import Sample
 from polytorch.errors import DivergedError
-from polytorch.host import to_device
+from polytorch.host import on_its_way, to_device
 from polytorch.kernels.rows import Rows
 from polytorch.settings import TrainSettings
 from polytorch.solvers.directions import Point, conjugate_points
@@ -27,7 +27,6 @@ from polytorch.solvers.robust import huber_points
 MAX_REDRAWS = 2
 STALL_STEPS = 5  # without a better gradient, after which rounding is all that is left
 WARM_UP_STEPS = 5
-SMALL_BATCH = 1_024
 OUTLYING = 1e15  # times the targets' typical spread
 HEAD = 0.25  # the share of the rows in the last batch before all of them
 
@@ -51,7 +50,8 @@ class Conjugate:
         self._epochs = 0
 
     def descend(self, weights: Tensor) -> Solution:
-        if self._steered and (self._problem.robust or not self.preconditioner.exact):
+        quick = self.preconditioner.exact or self._objective.kept  # a sample would save no time
+        if self._steered and (self._problem.robust or not quick):
             weights = self._warm_up(weights)
         while True:
             gauge = Gauge(self._objective, self.preconditioner, self._tolerance)
@@ -61,7 +61,7 @@ class Conjugate:
             self.preconditioner = self._builder.redrawn(self.preconditioner)
             self._redraws -= 1
             far = reading.distance > self._noise(self.preconditioner.rows)
-            weights = self._warm_up(torch.zeros_like(weights), by_leverage=True) if far else point.weights
+            weights = self._warm_up(torch.zeros_like(weights)) if far else point.weights
         weights = point.weights
         if self._steered and self.preconditioner.exact and stop == "converged":
             weights = weights - point.newton  # refines the last digits at no cost
@@ -103,19 +103,15 @@ class Conjugate:
         self._epochs += 1
         return self._precision.slope(weights)
 
-    def _warm_up(self, weights: Tensor, by_leverage: bool = False) -> Tensor:
-        """Steps on growing batches, each until its own noise is all that is left."""
+    def _warm_up(self, weights: Tensor) -> Tensor:
+        """Steps on a sample, until its own noise is all that is left, and then one on a share of the rows."""
         problem = self._problem
         gauge = Gauge(self._objective, self.preconditioner, self._tolerance)
         sample = self.preconditioner.sample or problem.coverage.whole()
-        batches, small = [sample], max(SMALL_BATCH, 200 * problem.size)
-        with_head = problem.survey.rows * HEAD >= 6 * len(sample) and not problem.robust
-        # Thinning would lose the few rows that shape the fit, where there are such.
-        if len(sample) >= 4 * small and problem.coverage.strays is None and not by_leverage:
-            batches = [sample.thinned(small, self._random)] + ([] if with_head else batches)
-        for batch in batches:
-            weights = self._on_sample(batch, weights, gauge)
-        return self._on_head(weights, gauge, self._noise(len(batches[-1]))) if with_head else weights
+        weights = self._on_sample(sample, weights, gauge)
+        if problem.robust or problem.survey.rows * HEAD < 6 * len(sample):
+            return weights
+        return self._on_head(weights, gauge, self._noise(len(sample)))
 
     def _on_sample(self, sample: Sample, weights: Tensor, gauge: Gauge) -> Tensor:
         rows = sample.weighted
@@ -154,7 +150,7 @@ class Conjugate:
     def _visit(self, point: Point, gauge: Gauge, batch_rows: int | None = None) -> Reading:
         """Read the gauge at a point and record it. The batch is every row unless its size is given."""
         # These copies have arrived once the gauge, which waits for the device, has been read.
-        loss, step_size = (each.to("cpu", non_blocking=True) for each in (point.slope.loss, point.step_size))
+        loss, step_size = map(on_its_way, (point.slope.loss, point.step_size))
         newton = point.newton if self._steered else None
         reading = gauge.read(point.weights, point.slope, self._precision.dtype, newton)
         if batch_rows is None:

@@ -1,11 +1,11 @@
 """Conjugate directions with exact step lengths, at one gradient per step."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from polytorch.host import dots, library, nimble, to_device
 from polytorch.solvers.objective import Slope
 
 
@@ -27,24 +27,27 @@ def conjugate_points(
     gradients at the two ends give the lowest point on the line, and the gradient there, by interpolation.
     """
 
-    def measure(at: Tensor, step_size: Tensor) -> Point:
-        slope = slope_at(at)
-        return Point(at, slope, precondition(slope.gradient), step_size)
+    def measure(at: Any, step_size: Any) -> tuple[Point, Any, Any]:
+        trial = to_device(at, device)
+        slope = slope_at(trial)
+        point = Point(trial, slope, precondition(slope.gradient), to_device(step_size, device))
+        return point, nimble(slope.gradient), nimble(point.newton)
 
-    step_size = weights.new_ones(weights.shape[1])
-    point = measure(weights, 0 * step_size)
+    device, place = weights.device, nimble(weights)
+    xp = library(place)
+    step_size = xp.zeros(place.shape[1], dtype=place.dtype, device=place.device)
+    point, gradient, newton = measure(place, step_size)
     yield point
-    gradient, newton, direction = point.slope.gradient, point.newton, -point.newton
+    direction, step_size = -newton, step_size + 1
     while True:
-        point = measure(torch.addcmul(weights, step_size, direction), step_size)
+        point, new_gradient, new_newton = measure(place + step_size * direction, step_size)
         yield point
-        change = point.slope.gradient - gradient
-        curvature = (direction * change).sum(0)
-        descent = -(direction * gradient).sum(0)
+        change = new_gradient - gradient
+        curvature, descent = dots(direction.T, change.T), -dots(direction.T, gradient.T)
         # At the limit of precision the line says nothing: start afresh from the trial point.
-        sound = (curvature > 0) & (descent > 0)
-        share = (descent / curvature).where(sound, 1.0)
-        weights = weights.lerp(point.weights, share)
-        gradient, newton = gradient.lerp(point.slope.gradient, share), newton.lerp(point.newton, share)
-        direction = ((newton * change).sum(0) / curvature).where(sound, 0.0) * direction - newton
+        sound = xp.minimum(curvature, descent) > 0
+        share = xp.where(sound, descent / curvature, 1.0)
         step_size = step_size * share
+        place, gradient = place + step_size * direction, gradient + share * change
+        newton = newton + share * (new_newton - newton)
+        direction = xp.where(sound, dots(newton.T, change.T) / curvature, 0.0) * direction - newton

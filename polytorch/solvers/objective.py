@@ -32,8 +32,7 @@ class Objective:
             torch.float32 if precision == "auto" and compiled and not problem.robust else self.final_dtype
         )
         self.huber: Tensor | None = None  # the threshold, once there is one
-        if (rows := problem.data.whole()) is not None:
-            kernels.keep(rows)
+        self.kept = (rows := problem.data.whole()) is not None and kernels.keep(rows)
 
     def on_all(self, weights: Tensor, dtype: torch.dtype = torch.float64) -> Slope:
         """One pass."""
@@ -95,7 +94,7 @@ class Objective:
     def _chunks(self, rows: Rows) -> Iterator[Rows]:
         self._count(rows)
         size = chunk_rows(len(self.problem.basis.terms), self.problem.device)
-        return rows.split(len(rows) if self.kernels.keeps(rows) else size)
+        return rows.split(len(rows) if self.kernels.keeps(rows.x) else size)
 
     def _design(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Tensor:
         return self.problem.contract(self.kernels.design(rows, dtype))

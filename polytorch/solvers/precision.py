@@ -6,13 +6,13 @@ a share of a change that is small already.
 """
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.host import to_host
+from polytorch.host import dots, nimble, to_device, to_host
 from polytorch.solvers.gauge import Gauge, Reading
 from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.problem import Problem
@@ -27,8 +27,8 @@ FLOAT32_RANGE = 1e10  # gains and row weights beyond this may overflow or vanish
 class _Anchor(NamedTuple):
     """The latest exact pass."""
 
-    weights: Tensor  # the model's
-    sums: Tensor
+    weights: Any  # the model's
+    sums: Any
     reading: Reading | None = None
 
 
@@ -60,15 +60,17 @@ class Precision:
         if self.kind == "change":
             assert self._anchor is not None
             start, sums, _ = self._anchor
-            move = model_weights - start
-            change = objective.sums(move, objective.rough_dtype, targeted=False)
-            change[-1].add_((move * sums[:-1]).sum(0), alpha=2)
-            change.add_(sums)[-1].clamp_(min=0)
-            return objective.slope(change, weights)
-        sums = objective.sums(model_weights, self.dtype)
-        if self.kind == "exact":
-            self._anchor = _Anchor(model_weights, sums)
-        return objective.slope(sums, weights)
+            move = nimble(model_weights) - start
+            change = objective.sums(to_device(move, weights.device), objective.rough_dtype, targeted=False)
+            total = nimble(change) + sums
+            total[-1] = abs(
+                total[-1] + 2 * dots(move.T, sums[:-1].T)
+            )  # rounding may take an exact fit below 0
+            return objective.slope(to_device(total, weights.device), weights)
+        whole = objective.sums(model_weights, self.dtype)
+        if self._mixed and self.kind == "exact":
+            self._anchor = _Anchor(nimble(model_weights), nimble(whole))
+        return objective.slope(whole, weights)
 
     def account(self, reading: Reading) -> Reading:
         """The reading of the latest `slope`, with all of its rounding."""
@@ -100,11 +102,11 @@ def _float32_error(problem: Problem) -> float:
     """The relative error of AᵀA·d in float32, for a design whose condition number is 1."""
     scales, inputs = problem.basis.scales, problem.survey.inputs
     (center, scale, gain), mixing = to_host(scales.center, scales.scale, scales.gain), problem.mixing
-    sizes = np.append(gain[gain > 0], problem.survey.total_weight / problem.survey.rows)
-    if not problem.orthonormal or np.abs(np.log(sizes)).max() > math.log(FLOAT32_RANGE):
+    sizes = [*gain[gain > 0].tolist(), problem.survey.total_weight / problem.survey.rows]
+    if not problem.orthonormal or max(*sizes, 1 / min(sizes)) > FLOAT32_RANGE:
         return math.inf
     reach = np.maximum(inputs.high - center, center - inputs.low) * scale
     # A gain is this many times the one before it where the polynomial resolves that much finer a detail.
-    detail = np.nan_to_num(gain[1:] / gain[:-1]).max(0, initial=0)
+    detail = np.fmax.reduce(gain[1:] / gain[:-1], initial=0)
     resolution = ((np.abs(mixing) @ reach if mixing.size else reach) * detail).max()
     return SUM_ERROR + FLOAT32_ERROR * problem.basis.terms.degree**1.5 * float(resolution)

@@ -8,7 +8,7 @@ the gap. It is never stored in the model.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 
 import numpy as np
@@ -31,6 +31,7 @@ MANY_TERMS = 500
 SKETCHES = 4  # random weights per estimate of the leverages
 MAX_SCANS = 5
 SCAN_ROWS = 2**18
+FEW_COUNTS = 5  # a bound this tight is not worth improving
 WELL_SUPPORTED = 32  # sampled rows to a direction
 PROBE_MARGIN = 4.0  # by which the lowest curvature on all rows may fall short of what the probe saw
 
@@ -57,10 +58,13 @@ class Preconditioning:
     def __init__(self, objective: Objective, random: np.random.Generator) -> None:
         self._objective, self._random = objective, random
         self._problem = problem = objective.problem
-        self.identity = Identity(problem.size, problem.survey.total_weight, problem.device)
         self._size = min(sample_rows(problem.size, problem.survey.rows), problem.survey.rows // 4)
         whole = problem.survey.sample.stands_for is None
         self.takes_all_rows = whole and problem.survey.rows <= all_rows_limit(problem.size)
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity(self._problem.size, self._problem.survey.total_weight, self._problem.device)
 
     def first(self) -> Preconditioner:
         problem = self._problem
@@ -112,21 +116,25 @@ class Preconditioning:
         return None
 
     def _from(self, sample: Sample) -> Preconditioner:
+        self._objective.kernels.keep(sample.weighted)
         factor = self._factor(sample.weighted)
         if sample.stands_for is None:
             return Preconditioner(factor, 1.01, sample)
-        # A row that stands for k overstates the curvature at most k times. Where every direction rests on
-        # many rows, Chernoff's bound says that chance does far less, bar one sample in 1e9.
-        leverage, counts = (
-            nimble(self._sketched_leverage(factor, 2 * SKETCHES)(sample.weighted)),
-            nimble(sample.counts()),
-        )
-        most, heavy, highest = float(counts.max()), 0.0, float(leverage.max())
+        return Preconditioner(factor, 1.05 * self._overstatement(factor, sample), sample)
+
+    def _overstatement(self, factor: Factor, sample: Sample) -> float:
+        """A row that stands for k overstates the curvature at most k times. Where every direction rests on
+        many rows, Chernoff's bound says that chance does far less, bar one sample in 1e9.
+        """
+        counts = nimble(sample.counts())
+        if (most := float(counts.max())) <= FEW_COUNTS:
+            return most
+        leverage = nimble(self._sketched_leverage(factor, 2 * SKETCHES)(sample.weighted))
+        heavy, highest = 0.0, float(leverage.max())
         if not highest <= 1 / WELL_SUPPORTED:
             light = leverage <= 1 / WELL_SUPPORTED
             heavy, highest = float((counts * ~light).max()), float((leverage * light).max())
-        chance = 1 + 6.3 * math.sqrt(highest) + 60 * highest
-        return Preconditioner(factor, 1.05 * min(most, chance + heavy), sample)
+        return min(most, 1 + 6.3 * math.sqrt(highest) + 60 * highest + heavy)
 
     def _factor(self, rows: Rows) -> Factor:
         problem, objective = self._problem, self._objective

@@ -1,6 +1,6 @@
 """The Numba back end: tensors in, compiled loops on a thread pool, tensors out."""
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from polytorch.kernels.cpu import tiles
 from polytorch.kernels.cpu.layout import Numbers, gather_numbers, lay_out, padded
 from polytorch.kernels.cpu.runner import SUMS_BYTES, Array, aligned, chunking, run
 from polytorch.kernels.cpu.simd import REGISTER_BYTES, TILE_BYTES
+from polytorch.kernels.cpu.unrolled import strided_basis
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 
@@ -42,7 +43,7 @@ class NumbaKernels(Kernels):
         if rows < TILE_ROWS:
             return Kernels.summarise(values, weight)
         size, chunks = chunking(rows, 4 * columns, max(64 // columns, 16))
-        out = aligned((chunks, 4, columns, TILE_BYTES // 8), np.float64, 0)
+        out = aligned((chunks, 4, columns, REGISTER_BYTES // 8), np.float64, 0)
         out[:, 0], out[:, 1] = np.inf, -np.inf
         matrices = (values.numpy(), _column(weight))
         pivot = matrices[0][0].astype(np.float64)
@@ -62,48 +63,68 @@ class NumbaKernels(Kernels):
             return super().square_sums(x, weights)
         return self._predictions(x, weights, torch.float64, squared=True)[0]
 
+    @np.errstate(all="ignore")
     def design(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Tensor:
         if len(rows) < TILE_ROWS:
             return super().design(rows, dtype)
         kind = NUMPY_DTYPE[dtype]
-        with np.errstate(over="ignore"):
-            gains = self._gains.astype(kind)
+        gains = self._gains.astype(kind)
         root = _column(None if rows.weight is None else rows.weight.sqrt())
         out = _output(len(gains), len(rows), kind)
         return self._per_row(tiles.design, (rows.x.numpy(), root), (gains, out), dtype)
 
+    @np.errstate(all="ignore")  # the caller sees a diverged sum for itself
     def gradient(
         self, rows: Rows, weights: Tensor, dtype: torch.dtype = torch.float64, huber: Tensor | None = None
     ) -> Tensor:
         if len(rows) < TILE_ROWS:
             return super().gradient(rows, weights, dtype, huber)
-        layout, kind = self._layout, NUMPY_DTYPE[dtype]
-        terms, targets = weights.shape
+        layout, kind, factors = self._layout, NUMPY_DTYPE[dtype], weights.numpy()
+        terms, targets = factors.shape
         cells = targets * (1 + layout.cell_count)  # each target's loss, then its strips
         size, chunks = chunking(len(rows), cells + 8, SUMS_BYTES // (8 * cells))
-        out = np.empty((chunks, cells))
+        out, sums = np.empty((chunks, cells)), np.empty((terms + 1, targets))
         matrices = (rows.x.numpy(), rows.y.numpy(), _column(rows.weight))
-        numbers, cell_weights = self._numbers_in(dtype), self._cell_weights(weights, dtype)
 
-        def scratch() -> tuple[Array, Array]:
-            return _table(layout.slots + 2, dtype), aligned((cells, REGISTER_BYTES // kind.itemsize), kind, 0)
+        def lane_sums() -> Array:
+            return aligned((cells, REGISTER_BYTES // kind.itemsize), kind, 0)
 
         curve = self.basis.terms.inputs == targets == 1 and huber is None
         if curve and len(rows) >= UNROLLED_ROWS and terms - 1 in UNROLLED_DEGREES:
-            constants = tuple(tuple(values[0]) for values in (numbers.shift, numbers.coupling, cell_weights))
-            run(tiles.curve_gradient, matrices, (numbers, constants, out), size, scratch, variant=terms)
+            scaling, recurrence, change = self._curve
+            numbers = tuple(tuple(each.astype(kind)) for each in (*recurrence, change @ factors[:, 0]))
+            variant = terms, len(numbers[0])
+            run(
+                tiles.curve_gradient, matrices, (scaling, numbers, out), size, lambda: (lane_sums(),), variant
+            )
+            totals = out.sum(0)
+            sums[:-1, 0], sums[-1] = totals[1:] @ change, totals[0]
         else:
             thresholds = np.empty(0, kind) if huber is None else huber.numpy().astype(kind)
-            run(tiles.gradient, matrices, (layout, numbers, cell_weights, thresholds, out), size, scratch)
-        sums = np.empty((terms + 1, targets))
-        with np.errstate(invalid="ignore", over="ignore"):  # the caller sees a diverged sum for itself
+            arguments = (layout, self._numbers_in(dtype), self._cell_weights(factors, dtype), thresholds, out)
+            run(
+                tiles.gradient,
+                matrices,
+                arguments,
+                size,
+                lambda: (_table(layout.slots + 2, dtype), lane_sums()),
+            )
             totals = out.sum(0).reshape(targets, -1).T
-            sums[:-1] = totals[1:][layout.cells] * self._gains[:, None]
-        sums[-1] = totals[0]
+            sums[:-1], sums[-1] = totals[1:][layout.cells] * self._gains[:, None], totals[0]
         return torch.from_numpy(sums)
 
+    @cached_property
+    def _curve(self) -> tuple[tuple[Any, ...], tuple[Array, Array], Array]:
+        """For the unrolled loop: its columns' centres and scales, its recurrence, and its basis."""
+        numbers = self._numbers_in(torch.float64)
+        target = numbers.target_center[0], 1 / numbers.target_scale[0]
+        stride, change = strided_basis(numbers.shift[0], numbers.coupling[0], self._gains)
+        scaling = (numbers.center[0], numbers.scale[0]), target, (0.0, 1.0)
+        return scaling, (numbers.shift[0, :stride], numbers.coupling[0, :stride]), change
+
+    @np.errstate(all="ignore")
     def _predictions(self, x: Tensor, weights: Tensor, dtype: torch.dtype, squared: bool) -> Tensor:
-        factors = self._cell_weights(weights, dtype)
+        factors = self._cell_weights(weights.numpy(), dtype)
         out = _output(1 if squared else len(factors), len(x), np.float64)
         return self._per_row(tiles.evaluate, (x.numpy(),), (factors, squared, out), dtype)
 
@@ -119,14 +140,12 @@ class NumbaKernels(Kernels):
 
     def _numbers_in(self, dtype: torch.dtype) -> Numbers:
         if dtype not in self._numbers:
-            with np.errstate(over="ignore"):
-                self._numbers[dtype] = gather_numbers(self.basis.scales, self._layout, NUMPY_DTYPE[dtype])
+            self._numbers[dtype] = gather_numbers(self.basis.scales, self._layout, NUMPY_DTYPE[dtype])
         return self._numbers[dtype]
 
-    def _cell_weights(self, weights: Tensor, dtype: torch.dtype) -> Array:
+    def _cell_weights(self, weights: Array, dtype: torch.dtype) -> Array:
         cells = np.zeros((weights.shape[1], self._layout.cell_count), NUMPY_DTYPE[dtype])
-        with np.errstate(invalid="ignore", over="ignore"):
-            cells[:, self._layout.cells] = weights.numpy().T * self._gains
+        cells[:, self._layout.cells] = weights.T * self._gains
         return cells
 
 

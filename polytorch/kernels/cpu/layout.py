@@ -83,7 +83,7 @@ def lay_out(terms: Terms) -> Layout:
 
 def padded(values: ArrayLike, spare: float) -> NDArray[Any]:
     """One value per column, and enough more that whole registers can be read."""
-    return np.append(values, [spare] * 8)
+    return np.concatenate([values, [spare] * 8])
 
 
 def gather_numbers(scales: Scales, layout: Layout, dtype: DTypeLike) -> Numbers:

@@ -4,7 +4,7 @@ Values are centred and scaled in float64 on the way. Each loop is an LLVM functi
 addresses become hundreds of loop counters that spill to the stack.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -82,30 +82,49 @@ def read_columns(
     return types.none(matrix, types.intp, centers, scales, table, slots), generate
 
 
+def read_vector(builder: Any, matrix: Any, start: Any, scaling: list[Any], vector: Any) -> Any:
+    """(matrix[start:, 0] - center) * scale, for the rows of one `vector`. `scaling` is those two."""
+    item, stride = matrix.data.type.pointee, builder.extract_value(matrix.strides, 0)
+    source = _moved(builder, matrix.data, builder.mul(start, stride), item)
+    result = cgutils.alloca_once(builder, vector)
+    for fetch in _layouts(builder, item, stride, vector.count):
+        values = _scaled(
+            builder, fetch(source), *(broadcast(builder, each, vector.count) for each in scaling)
+        )
+        builder.store(cast(builder, values, vector.element), result)
+    return builder.load(result)
+
+
 def _one_column(
     builder: Any, item: Any, tile: Any, source: Any, stride: Any, center: Any, scale: Any
 ) -> None:
-    register = ir.VectorType(item, WIDTH)
     center, scale = broadcast(builder, center, WIDTH), broadcast(builder, scale, WIDTH)
+    for fetch in _layouts(builder, item, stride, WIDTH):
+        with cgutils.for_range(builder, LONG(tile.type.pointee.count // WIDTH)) as loop:
+            first = _moved(builder, source, builder.mul(loop.index, builder.mul(stride, LONG(WIDTH))), item)
+            _store(builder, _scaled(builder, fetch(first), center, scale), tile, loop.index)
+
+
+def _layouts(builder: Any, item: Any, stride: Any, count: int) -> Iterator[Callable[[Any], Any]]:
+    """A branch for a contiguous column and one for any other, each with its way to fetch `count` values."""
+    vector = ir.VectorType(item, count)
 
     def contiguous(first: Any) -> Any:
-        _prefetch(builder, first, LONG(PREFETCH_BYTES))
-        return builder.load(builder.bitcast(first, register.as_pointer()), align=1)
+        for line in range(0, count * _size(item).constant, 64):
+            _prefetch(builder, first, LONG(PREFETCH_BYTES + line))
+        return builder.load(builder.bitcast(first, vector.as_pointer()), align=1)
 
     def strided(first: Any) -> Any:
-        values = register(ir.Undefined)
-        for lane in range(WIDTH):  # plain loads beat the hardware's gather instruction
-            address = _moved(builder, first, builder.mul(stride, LONG(lane)), item)
-            values = builder.insert_element(values, builder.load(address, align=1), INT(lane))
+        values = vector(ir.Undefined)
+        for lane in range(count):  # plain loads beat the hardware's gather instruction
+            values = builder.insert_element(values, builder.load(first, align=1), INT(lane))
+            first = _moved(builder, first, stride, item)
         return values
 
     with builder.if_else(builder.icmp_signed("==", stride, _size(item))) as branches:
         for branch, fetch in zip(branches, (contiguous, strided), strict=True):
-            with branch, cgutils.for_range(builder, LONG(tile.type.pointee.count // WIDTH)) as loop:
-                first = _moved(
-                    builder, source, builder.mul(loop.index, builder.mul(stride, LONG(WIDTH))), item
-                )
-                _store(builder, _scaled(builder, fetch(first), center, scale), tile, loop.index)
+            with branch:
+                yield fetch
 
 
 def _transposed(

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
 
@@ -46,7 +46,7 @@ def run(
     arguments: tuple[Any, ...],
     size: int,
     scratch: Callable[[], tuple[Array, ...]],
-    variant: int = 0,
+    variant: Hashable = None,
 ) -> None:
     """Each thread gets its own `scratch`. `variant` tells apart arguments that compile differently."""
     shared = (*matrices, *arguments, size, np.zeros(1, np.int64))
@@ -56,7 +56,7 @@ def run(
         # One compilation serves every memory layout of the user's arrays.
         kinds = [numba.typeof(matrix).copy(layout="A", readonly=True) for matrix in matrices]
         kinds += [numba.typeof(value) for value in (*shared[len(matrices) :], *own)]
-        with event.install_listener("numba:compile", _Announcer()):
+        with event.install_listener("numba:compile", _Announcer(kernel.stats.cache_path is not None)):
             _compiled[key] = kernel.compile(tuple(kinds))
     compiled = _compiled[key]
     threads = min(thread_count(), -(-len(matrices[0]) // size))
@@ -70,13 +70,17 @@ def run(
 class _Announcer(event.Listener):
     """Hears of a compilation only when the cache on disk has missed."""
 
+    def __init__(self, cached: bool) -> None:
+        self._cached = cached
+
     def on_start(self, _: event.Event) -> None:
-        _announce()
+        _announce(self._cached)
 
     def on_end(self, _: event.Event) -> None:
         pass
 
 
 @cache
-def _announce() -> None:
-    print("polytorch: compiling kernels for this machine; later runs reuse them", file=sys.stderr)
+def _announce(cached: bool) -> None:
+    sequel = "later runs reuse them" if cached else "to keep them, set NUMBA_CACHE_DIR to a writable folder"
+    print(f"polytorch: compiling kernels for this machine; {sequel}", file=sys.stderr)

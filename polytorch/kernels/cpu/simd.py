@@ -6,6 +6,7 @@ instructions. Unlike automatic vectorisation, this needs no alias checks and fus
 
 import operator
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -148,20 +149,39 @@ def store(typing: Any, table: Any, slot: Any, tile: Any) -> Typed:
     return types.none(table, types.intp, tile), generate
 
 
+def registers(builder: Any, tile: Any) -> list[Any]:
+    width = REGISTER_BYTES // (8 if tile.type.element == ir.DoubleType() else 4)
+    return [_pick(builder, tile, list(range(at, at + width))) for at in range(0, tile.type.count, width)]
+
+
 @intrinsic
 def accumulate(typing: Any, sums: Any, slot: Any, a: Any, b: Any) -> Typed:
-    """Add the products of two tiles into `sums[slot]`, which is one register wide."""
+    """Add the products of two tiles into `sums[slot]`, which is one register wide and is rounded once."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = slot_address(context, builder, sums, args[0], args[1], REGISTER_BYTES)
-        total = builder.load(address, align=REGISTER_BYTES)
-        width, products = total.type.count, None
-        for first in range(0, a.lanes, width):  # apart from the total, which so is rounded once per tile
-            pieces = [_pick(builder, tile, list(range(first, first + width))) for tile in args[2:]]
-            products = builder.fmul(*pieces) if products is None else multiply_add(builder, *pieces, products)
-        builder.store(builder.fadd(total, products), address, align=REGISTER_BYTES)
+        first, *rest = zip(registers(builder, args[2]), registers(builder, args[3]), strict=True)
+        products = reduce(lambda total, pair: multiply_add(builder, *pair, total), rest, builder.fmul(*first))
+        builder.store(builder.fadd(builder.load(address), products), address)
 
     return types.none(sums, types.intp, a, b), generate
+
+
+def _keeping(comparison: str) -> Any:
+    """An intrinsic that folds a tile's extreme values into `extremes[slot]`, which is one register wide."""
+
+    def keep(typing: Any, extremes: Any, slot: Any, tile: Any) -> Typed:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            address = slot_address(context, builder, extremes, args[0], args[1], REGISTER_BYTES)
+            values = [*registers(builder, args[2]), builder.load(address)]
+            builder.store(reduce(partial(_select(comparison), builder), values), address)
+
+        return types.none(extremes, types.intp, tile), generate
+
+    return intrinsic(keep)
+
+
+keep_lowest, keep_highest = _keeping("<"), _keeping(">")
 
 
 @intrinsic

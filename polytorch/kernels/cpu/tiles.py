@@ -4,7 +4,9 @@ Threads run the same kernel and claim chunks of rows from a shared counter. Ever
 for sums, so the result does not depend on which thread took which.
 """
 
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -13,17 +15,35 @@ from numpy.typing import NDArray
 
 from polytorch.kernels.cpu.layout import Layout, Numbers
 from polytorch.kernels.cpu.reading import read, read_columns
-from polytorch.kernels.cpu.simd import accumulate, claim, fma, lanes, load, store, write, zeros
+from polytorch.kernels.cpu.simd import (
+    accumulate,
+    claim,
+    fma,
+    keep_highest,
+    keep_lowest,
+    lanes,
+    load,
+    store,
+    write,
+    zeros,
+)
 from polytorch.kernels.cpu.unrolled import accumulate_curve
 
 Array = NDArray[Any]
+
+CURVE_SPAN = 2048  # rows to a partial sum, which limits its rounding
 
 # Kernels allocate nothing, so they need no reference counts, which would cost more than their arithmetic.
 _OPTIONS: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 helper = register_jitable(**_OPTIONS, forceinline=True)
 
 
+# Numba's cache notices changes to this file alone, so the name that it files a kernel under covers the rest.
+_EDITION = zlib.crc32(b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))))
+
+
 def kernel(function: Callable[..., None]) -> Any:
+    function.__qualname__ += f"_{_EDITION:08x}"
     try:
         return numba.njit(function, **_OPTIONS, cache=True)
     except RuntimeError:  # no folder is writable
@@ -215,26 +235,19 @@ def curve_gradient(
     x: Array,
     y: Array,
     weight: Array,
-    numbers: Numbers,
-    coefficients: tuple[Any, Any, Any],
+    scaling: tuple[Any, ...],
+    numbers: tuple[Any, ...],
     out: Array,
     size: int,
     counter: Array,
-    table: Array,
     sums: Array,
 ) -> None:
-    shift, coupling, weights = coefficients
-    center, scale = numbers.center[0], numbers.scale[0]
     while True:
         first, stop = _claim_rows(counter, size, len(x))
         if first >= stop:
             return
-        for row in range(first, stop, lanes(table)):
-            start = _whole_tile(row, len(x), table)
-            read(x, start, 0, center, scale, table, 0)
-            _read_target(y, start, 0, numbers, table, 1)
-            _read_weights(weight, start, row - start, table, 2)
-            accumulate_curve(sums, table, shift, coupling, weights)
+        for row in range(first, stop, CURVE_SPAN):
+            accumulate_curve(sums, (x, y, weight), scaling, row, min(row + CURVE_SPAN, stop), numbers)
         _flush(sums, out, first // size)
 
 
@@ -261,12 +274,10 @@ def summarise(
             start = _whole_tile(row, len(values), table)
             _read_weights(weight, start, row - start, table, weight_slot)
             read_columns(values, start, center, scale, table, slots)
-            for low in range(columns):
-                high, linear, square = low + columns, low + 2 * columns, low + 3 * columns
-                value = load(table, low)
-                store(summary, low, min(value, load(summary, low)))
-                store(summary, high, max(value, load(summary, high)))
-                offset = value - pivot[low]
-                weighted = offset * load(table, weight_slot)
-                store(summary, linear, weighted + load(summary, linear))
-                store(summary, square, fma(weighted, offset, load(summary, square)))
+            for column in range(columns):
+                value = load(table, column)
+                keep_lowest(summary, column, value)
+                keep_highest(summary, columns + column, value)
+                offset, weights = value - pivot[column], load(table, weight_slot)
+                accumulate(summary, 2 * columns + column, offset, weights)
+                accumulate(summary, 3 * columns + column, offset, offset * weights)
