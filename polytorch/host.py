@@ -43,6 +43,15 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     return torch.empty(shape, dtype=dtype, device=device)
 
 
+def filled(
+    shape: tuple[int, ...], value: float, device: torch.device, dtype: torch.dtype = torch.float64
+) -> Tensor:
+    """`torch.full`, likewise."""
+    values = empty(shape, dtype, device)
+    nimble(values)[...] = value
+    return values
+
+
 def nimble(values: Tensor) -> Any:
     """An array on a CPU and the tensor itself elsewhere, for code that NumPy and torch spell alike."""
     return values.numpy() if values.is_cpu else values

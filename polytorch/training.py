@@ -37,7 +37,7 @@ def train(
     data = job.selection.training.data
     clock = data.journal.clock
     started = clock()
-    model = job.new_model() if model is None else model
+    fresh, model = model is None, model or job.new_model()
     problem = job.problem(model)
     if settings.inference is True:
         refuse_unfactorable(problem.size, problem.size, "inference")
@@ -59,14 +59,19 @@ def train(
     optimal = None if exact is None else predictor(exact.model, problem, Kernels)
     monitor = Monitor(objective, logger, job.selection.validation, optimal)
     optimizer = Conjugate if settings.optimizer == "conjugate" else MiniBatch
-    weights = problem.free_part(model.stacked_weights().to(problem.device))
-    solution = optimizer(objective, settings, monitor, np.random.default_rng(settings.seed)).descend(weights)
+    if fresh:
+        weights = problem.zeros(problem.size, problem.targets)
+    else:
+        weights = problem.free_part(model.stacked_weights().to(problem.device))
+    solution = optimizer(objective, settings, monitor, settings.seed).descend(weights)
     evidence = exact.evidence if exact and exact.model.terms.limits == model.terms.limits else None
-    if evidence is None or not settings.inference:
+    if evidence is not None and settings.inference:
+        evidence = replace(evidence, fitted=problem.expand(solution.weights).cpu())
+    else:
         evidence = gather_evidence(problem, solution, settings, job.kernels)
     result = _result(job, model, problem, solution, data.rows_read, seconds + clock() - started)
     result.history, result.notes = monitor.history, result.notes + notes
-    result.evidence = evidence and replace(evidence, fitted=model.stacked_weights().cpu())
+    result.evidence = evidence
 
     if exact is not None and optimal is not None:
         result.gap = measure_gap(problem, predictor(model, problem, job.kernels), optimal)

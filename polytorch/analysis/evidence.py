@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from polytorch.data.passes import whole_pass
-from polytorch.host import CPU
+from polytorch.host import CPU, empty
 from polytorch.kernels.basis import Scales
 from polytorch.kernels.reference import Kernels
 from polytorch.settings import FitSettings
@@ -74,15 +74,16 @@ def gather_evidence(
     elif (factor.squared or solution.method == "normal") and factor.condition**2 * EPSILON > error:
         factor = Spectral(_triangles(problem, kernels), problem.rank_cutoff)
 
-    root = factor.from_whitened(torch.eye(factor.rank, dtype=torch.float64, device=problem.device))
-    root, weights = problem.expand(root).cpu(), problem.expand(solution.weights).cpu()
+    root, weights = problem.expand(factor.root()).cpu(), problem.expand(solution.weights).cpu()
     return Evidence(
         problem.basis.scales.to(CPU),
         weights,
         weights,
         root,
         _norms(problem, factor).cpu(),
-        root.new_empty(len(root), 0) if factor.rank == size else _probes(problem, factor).cpu(),
+        empty((root.shape[0], 0), torch.float64, CPU)
+        if factor.rank == size
+        else _probes(problem, factor).cpu(),
         problem.survey.total_weight,
         0.0 if problem.survey.sample.rows.weight is None else _log_weights(problem),
     )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from polytorch.data.workers import Workers
+from polytorch.host import filled
 from polytorch.kernels.rows import Rows, positions, take
 
 
@@ -25,11 +26,7 @@ class Sample:
         return self.rows if self.stands_for is None else self.rows.reweighted(self.stands_for)
 
     def counts(self) -> Tensor:
-        return (
-            self.rows.x.new_ones(len(self), dtype=torch.float64)
-            if self.stands_for is None
-            else self.stands_for
-        )
+        return filled((len(self),), 1, self.rows.x.device) if self.stands_for is None else self.stands_for
 
     def where(self, mask: Tensor) -> "Sample":
         index = positions(mask)
@@ -41,7 +38,7 @@ class Sample:
             return self
         index = even_positions(len(self), size, random).to(self.rows.x.device)
         if self.stands_for is None:
-            counts = torch.full((size,), len(self) / size, dtype=torch.float64, device=index.device)
+            counts = filled((size,), len(self) / size, index.device)
         else:
             counts = take(self.stands_for, index).mul_(len(self) / size)
         return Sample(self.rows.take(index), counts)

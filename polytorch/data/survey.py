@@ -46,7 +46,8 @@ class UnusableRows(Exception):
 class _Batch(NamedTuple):
     rows: int
     weight: Tensor  # the lowest and the sum
-    figures: Tensor  # see `Kernels.summarise`
+    inputs: Tensor  # see `Kernels.summarise`
+    targets: Tensor
     sample: Sample
 
 
@@ -57,33 +58,39 @@ def take_survey(data: Dataset, kernels: type[Kernels], sample_size: int, seed: i
     batches = [batch for part in data.workers.gather(own) for batch in part]
     if not batches:
         raise UnusableRows
-    arrays = to_host(*(batch.weight for batch in batches), *(batch.figures for batch in batches))
-    lightest, weights = np.array(arrays[: len(batches)]).T
-    low, high, linear, square, pivots = np.array(arrays[len(batches) :]).swapaxes(0, 1)
-    total = sum(weights.tolist())
-    if not (lightest.min() > 0 and math.isfinite(square.sum() + total)):
+    arrays = to_host(*(each for batch in batches for each in (batch.weight, batch.inputs, batch.targets)))
+    lightest, weights = zip(*(each.tolist() for each in arrays[::3]), strict=True)
+    summaries = [np.concatenate(pair, axis=1) for pair in zip(arrays[1::3], arrays[2::3], strict=True)]
+    low, high, linear, square, pivot = summaries[0] if len(batches) == 1 else _merged(summaries, weights)
+    total = sum(weights)
+    if not (min(lightest) > 0 and math.isfinite(sum(square.tolist(), total))):
         raise UnusableRows
-    low, high = low.min(0), high.max(0)
     for column, spread in enumerate((high - low).tolist()):
         if 0 < spread < SMALLEST_RANGE:
             name = (data.source.schema.inputs + data.source.schema.targets)[column].name
             raise InputError(f"{name!r} varies by less than the limit of {SMALLEST_RANGE:g}; change its unit")
-    means = linear / weights[:, None]
-    offsets = pivots - pivots[0] + means
-    offset = weights @ offsets / total
-    squares = np.maximum(square - means * linear, 0).sum(0) + weights @ (offsets - offset) ** 2
-    figures, inputs = (
-        (low, high, pivots[0] + offset, np.sqrt(squares / total)),
-        len(data.source.schema.inputs),
-    )
+    offset = linear / total
+    figures = low, high, pivot + offset, np.sqrt(np.maximum(square - offset * linear, 0) / total)
+    inputs = len(data.source.schema.inputs)
     return Survey(
         sum(batch.rows for batch in batches),
         total,
-        Columns(*(values[:inputs] for values in figures)),
-        Columns(*(values[inputs:] for values in figures)),
+        Columns._make([values[:inputs] for values in figures]),
+        Columns._make([values[inputs:] for values in figures]),
         Sample.join([batch.sample for batch in batches]),
         sum(batch.rows for batch in own),
     )
+
+
+def _merged(summaries: list[Array], weights: tuple[float, ...]) -> Array:
+    """One summary of all the batches. Its pivot is their mean."""
+    low, high, linear, square, pivots = np.array(summaries).swapaxes(0, 1)
+    weight = np.array(weights)
+    means = linear / weight[:, None]
+    offsets = pivots - pivots[0] + means
+    offset = weight @ offsets / weight.sum()
+    squares = np.maximum(square - means * linear, 0).sum(0) + weight @ (offsets - offset) ** 2
+    return np.array([low.min(0), high.max(0), np.zeros_like(offset), squares, pivots[0] + offset])
 
 
 def _survey_batch(
@@ -96,9 +103,9 @@ def _survey_batch(
 
     # Drawing waits on memory row by row, so it costs little beside a pass that streams.
     drawing = submit(draw) if rows.x.is_cpu and count >= MANY_ROWS and thread_count() > 1 else None
-    figures = torch.cat([kernels.summarise(values, rows.weight) for values in (rows.x, rows.y)], dim=1)
+    summaries = kernels.summarise(rows.x, rows.weight), kernels.summarise(rows.y, rows.weight)
     if rows.weight is None:
         weight = torch.from_numpy(np.array([1.0, count]))
     else:
         weight = torch.stack([rows.weight.min(), rows.weight.sum()])
-    return _Batch(count, weight, figures, drawing.result() if drawing else draw())
+    return _Batch(count, weight, *summaries, drawing.result() if drawing else draw())

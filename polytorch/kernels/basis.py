@@ -37,10 +37,14 @@ class Scales(NamedTuple):
         return self if self.center.device == device else Scales(*(values.to(device) for values in self))
 
 
-def standardise(x: Tensor, scales: Scales, dtype: torch.dtype) -> Tensor:
-    """(rows, inputs) raw values to (inputs, rows) values of `u`. Centring happens before any cast."""
-    u = (x.T.contiguous() - scales.center[:, None]).mul_(scales.scale[:, None]).to(dtype)
-    return scales.mixing.to(dtype) @ u if scales.mixing.numel() else u
+def standardise(x: Any, center: Any, scale: Any, mixing: Any) -> Any:
+    """(rows, inputs) raw values to (inputs, rows) values of `u`, in float64, for tensors or for arrays."""
+    if isinstance(x, Tensor):
+        u = x.T.contiguous() - center[:, None]
+    else:
+        u = np.subtract(x.T, center[:, None], order="C")
+    u *= scale[:, None]
+    return mixing @ u if len(mixing) else u
 
 
 def monic_polynomials(u: Any, shift: Any, coupling: Any) -> list[Any]:
@@ -57,7 +61,7 @@ def monic_polynomials(u: Any, shift: Any, coupling: Any) -> list[Any]:
 
 def features(x: Tensor, scales: Scales, pairs: Tensor, sizes: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """(terms, rows): the transposed design matrix, with gradients. `pairs` and `sizes` are `Terms.stages`."""
-    u = standardise(x, scales, dtype)
+    u = standardise(x, *scales[:3]).to(dtype)
     table = torch.cat(
         [torch.ones_like(u), *monic_polynomials(u, scales.shift.to(dtype), scales.coupling.to(dtype))]
     )
@@ -76,16 +80,22 @@ class Basis:
         self.terms = terms
         self.scales = scales
         self.device = scales.center.device
+        self.numbers: Any = Scales._make(map(nimble, scales))  # the same, as arrays on a CPU
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Basis, (self.terms, self.scales)
 
     @np.errstate(all="ignore")
     def features(self, x: Tensor, dtype: torch.dtype = torch.float64, spare: int = 0) -> Tensor:
         """(terms + spare, rows), without gradients or copies. The spare rows are the caller's to fill."""
-        terms, scales = self.terms, self.scales
-        u = nimble(standardise(x, scales, dtype))
-        shift, coupling, gain = (
-            nimble(each.to(dtype)) for each in (scales.shift, scales.coupling, scales.gain)
-        )
-        monic, xp = monic_polynomials(u, shift, coupling), library(u)
+        terms, numbers = self.terms, self.numbers
+        u, (shift, coupling, gain) = standardise(nimble(x), *numbers[:3]), numbers[3:6]
+        xp = library(u)
+        if dtype != torch.float64:
+            u, shift, coupling, gain = (
+                xp.asarray(each, dtype=xp.float32) for each in (u, shift, coupling, gain)
+            )
+        monic = monic_polynomials(u, shift, coupling)
         out = xp.empty((len(terms) + spare, u.shape[1]), dtype=u.dtype, device=u.device)
         out[0] = 1
         for term, column, power in terms.pure_powers:
@@ -96,11 +106,16 @@ class Basis:
 
     def scaled_targets(self, y: Tensor) -> Tensor:
         """Targets in the units that weights, losses and gradients use, in float64."""
-        return (y - self.scales.target_center).div_(self.scales.target_scale)
+        return to_device(self.target_rows(y).T, self.device)
+
+    def target_rows(self, y: Tensor) -> Any:
+        """The same as (targets, rows), and an array on a CPU."""
+        numbers = self.numbers
+        return standardise(nimble(y), numbers.target_center, 1 / numbers.target_scale, ())
 
     def term_gains(self) -> Tensor:
         """(terms,): the product of each term's gains, for kernels that fold them into the weights."""
-        gain = nimble(self.scales.gain)
+        gain = self.numbers.gain
         powers, inputs = (
             beside(gain, each) for each in (self.terms.powers.astype(int), np.arange(gain.shape[1]))
         )

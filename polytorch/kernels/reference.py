@@ -91,7 +91,7 @@ class Kernels:
         target, it is weight·(2δ|r| - δ²) beyond δ. If `rows.y` has no columns, the scaled targets are zero.
         """
         dtype = without_tf32(dtype, weights.device)
-        factors = nimble(weights.to(dtype)).T
+        factors = nimble(weights if dtype == torch.float64 else weights.to(dtype)).T
         xp, limit = library(factors), None if huber is None else nimble(huber)[:, None]
         sums = xp.zeros((factors.shape[1] + 1, len(factors)), dtype=xp.float64, device=factors.device)
         for chunk in rows.split(self._chunk_rows(rows.x)):
@@ -124,7 +124,7 @@ class Kernels:
 
     def _targets(self, y: Tensor) -> Any:
         """(targets, rows), scaled."""
-        return self._kept[y] if y in self._kept else nimble(self.basis.scaled_targets(y.T.contiguous().T)).T
+        return self._kept[y] if y in self._kept else self.basis.target_rows(y)
 
 
 def without_tf32(dtype: torch.dtype, device: torch.device) -> torch.dtype:

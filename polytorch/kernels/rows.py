@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from polytorch.host import filled
+
 
 @dataclass(frozen=True, slots=True)
 class Rows:
@@ -48,7 +50,7 @@ class Rows:
 
     def weights(self) -> Tensor:
         """The weights, or ones where there are none."""
-        return self.x.new_ones(len(self), dtype=torch.float64) if self.weight is None else self.weight
+        return filled((len(self),), 1, self.x.device) if self.weight is None else self.weight
 
     def reweighted(self, factor: Tensor) -> "Rows":
         return Rows(self.x, self.y, factor if self.weight is None else self.weight * factor)

@@ -13,7 +13,7 @@ from polytorch.data.selection import select_rows
 from polytorch.data.strays import Coverage, cover
 from polytorch.data.survey import Survey
 from polytorch.errors import InputError
-from polytorch.host import CPU
+from polytorch.host import CPU, filled
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis, Scales, features
 from polytorch.kernels.terms import Terms, plan_terms
@@ -52,6 +52,10 @@ class Polynomial(nn.Module):
     `.float()`, so inputs with large offsets keep their resolution.
     """
 
+    weight: nn.Parameter
+    bias: nn.Parameter
+    terms: Terms
+    _sizes: tuple[int, ...]
     center: Tensor
     limits: Tensor
     scaled: Tensor
@@ -78,8 +82,8 @@ class Polynomial(nn.Module):
         limits = asked_limits(self.settings, inputs)
         self.degree = max(limits)
         terms = plan_terms(limits, self.degree, interactions)
-        self.weight = nn.Parameter(torch.zeros(targets, len(terms) - 1, dtype=torch.float64))
-        self.bias = nn.Parameter(torch.zeros(targets, dtype=torch.float64))
+        for name, shape in (("weight", (targets, len(terms) - 1)), ("bias", (targets,))):
+            self._parameters[name] = nn.Parameter(filled(shape, 0, CPU))
         self._install(terms, power_scales(terms, np.zeros(inputs), np.ones(inputs), targets), False, False)
 
     @calculating()
@@ -149,20 +153,20 @@ class Polynomial(nn.Module):
 
     def _install(self, terms: Terms, scales: Scales, flat: bool, scaled: bool = True) -> None:
         """Take over these terms and scales. The parameters stay the same objects, for their optimiser."""
-        device = self.weight.device
-        self.terms, self._sizes = terms, terms.stages[1]
-        buffers = scales._asdict() | {
-            "target_center": scales.target_center.reshape(() if flat else -1),
-            "limits": torch.from_numpy(np.array(terms.limits)),
-            "scaled": torch.from_numpy(np.array(scaled)),
-            "stages": torch.from_numpy(terms.stages[0].copy()),
-        }
-        if scales.center.device != device or device != CPU:
-            buffers = {name: values.to(device) for name, values in buffers.items()}
+        weight, bias = self.weight, self.bias
+        vars(self).update(terms=terms, _sizes=terms.stages[1])
+        buffers = dict(zip(Scales._fields, scales, strict=True))
+        facts = {"limits": terms.limits, "scaled": scaled, "stages": terms.stages[0]}
+        buffers.update({name: torch.from_numpy(np.array(values)) for name, values in facts.items()})
+        if flat:
+            buffers["target_center"] = scales.target_center[0]
+        if not (weight.is_cpu and scales.center.is_cpu):
+            buffers = {name: values.to(weight.device) for name, values in buffers.items()}
         self._buffers.update(buffers)
         self._non_persistent_buffers_set.add("stages")
-        self.weight.data, self.weight.grad = self.weight.new_zeros(self.targets, len(terms) - 1), None
-        self.bias.detach().zero_()
+        if scaled:
+            weight.data, weight.grad = weight.new_zeros(self.targets, len(terms) - 1), None
+            bias.data.zero_()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         exact = {name: getattr(self, name) for name in Scales._fields}
@@ -180,6 +184,7 @@ class Polynomial(nn.Module):
         if all(values is not None for values in saved) and len(state_dict[prefix + "limits"]) == self.inputs:
             limits, *numbers = [state_dict[prefix + name] for name in ("limits", *Scales._fields)]
             scales = Scales(*(values.clone() for values in numbers))
+            flat = scales.target_center.dim() == 0
             terms = plan_terms(tuple(limits.tolist()), self.degree, self.settings.interactions)
-            self._install(terms, scales, flat=scales.target_center.dim() == 0)
+            self._install(terms, scales._replace(target_center=scales.target_center.reshape(-1)), flat)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -1,6 +1,8 @@
 """Chooses the numbers that turn raw inputs into well-conditioned features."""
 
 import math
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from polytorch.data.selection import SAMPLE_ROWS
 from polytorch.data.strays import ROUGH_ROWS, Coverage
 from polytorch.data.survey import Survey
 from polytorch.host import Array, as_array, beside, dots, library, nimble, to_host
-from polytorch.kernels.basis import Scales
+from polytorch.kernels.basis import Scales, standardise
 from polytorch.kernels.terms import Terms
 from polytorch.settings import Scaling
 
@@ -77,11 +79,8 @@ def _powers(terms: Terms) -> tuple[Array, Array, Array]:
 
 def _standardised(sample: Sample, center: Array, scale: Array) -> tuple[Any, Any]:
     """The sample's `u` before any whitening, and weights that add up to one."""
-    x, weight = nimble(sample.rows.x).T, nimble(sample.weighted.weights())
-    xp = library(x)
-    u = xp.subtract(x, beside(x, center)[:, None], out=xp.empty(x.shape, dtype=xp.float64, device=x.device))
-    u *= beside(x, scale)[:, None]
-    return u, weight / weight.sum()
+    x, weight = nimble(sample.rows.x), nimble(sample.weighted.weights())
+    return standardise(x, beside(x, center), beside(x, scale), ()), weight / weight.sum()
 
 
 def _positive(deviation: Array) -> Array:
@@ -133,43 +132,56 @@ def _free_inputs(centred: Any, deviation: Array) -> tuple[NDArray[np.intp], Arra
 def _recurrence(u: Any, weight: Any, limits: tuple[int, ...]) -> tuple[Array, Array, Array]:
     """The shifts, couplings and gains of polynomials that are orthonormal on each input."""
     highest, root = max(limits), weight**0.5
+    shift, coupling, gain = (
+        np.zeros((highest, len(u))),
+        np.zeros((highest, len(u))),
+        np.zeros((highest + 1, len(u))),
+    )
     group = max(CACHED_VALUES // len(weight), 1) if isinstance(u, np.ndarray) else len(u)
-    shift, coupling, gain = np.zeros((3, highest + 1, len(u)))
-    errors = np.empty(len(u))
-    used = np.arange(highest + 1)[:, None] <= limits
-    for start in range(0, len(u), group):
-        part = slice(start, start + group)
-        shift[:, part], norms, products = _stieltjes(u[part], root, highest)
-        coupling[1:, part], gain[:, part] = norms[1:] / norms[:-1], norms**-0.5
-        gains, kept = gain.T[part], used.T[part]
-        error = np.abs(products * gains[:, None] * gains[..., None] - np.eye(highest + 1))
-        errors[part] = error.max((1, 2), initial=0, where=kept[:, None] & kept[..., None])
-    for column, worst in enumerate(errors.tolist()):
-        if not worst <= ORTHONORMAL_WITHIN:
-            coupling[:, column] = 0
-            shift[:-1, column], gain[:, column] = _newton_form(as_array(u[column]), as_array(root), highest)
+    for limit, part in _alike(limits, group):
+        shift[:limit, part], products = _stieltjes(u[part], root, limit)
+        norms = products.diagonal(0, 1, 2)
+        coupling[1:limit, part], gains = (norms[:, 1:-1] / norms[:, :-2]).T, norms**-0.5
+        gain[: limit + 1, part] = gains.T
+        cosines = np.abs(products * gains[:, None] * gains[..., None]).sum(2).max(1)
+        for column, total in enumerate(cosines.tolist(), part.start):
+            if not total <= 1 + ORTHONORMAL_WITHIN:
+                coupling[:, column] = 0
+                shift[:limit, column], gain[: limit + 1, column] = _newton_form(
+                    as_array(u[column]), as_array(root), limit
+                )
     gain[0] = 1
-    return np.where(used[1:], shift[:-1], 0), np.where(used[1:], coupling[:-1], 0), np.where(used, gain, 0)
+    return shift, coupling, gain
 
 
-def _stieltjes(u: Any, root: Any, highest: int) -> tuple[Array, Array, Array]:
-    """By power and input, the shifts and squared lengths of ψ; and by input, the products of its ψ."""
+def _alike(limits: tuple[int, ...], most: int) -> Iterator[tuple[int, slice]]:
+    """Runs of at most this many inputs that have the same limit."""
+    stop = 0
+    for limit, run in groupby(limits):
+        start, stop = stop, stop + len(list(run))
+        yield from ((limit, slice(at, min(at + most, stop))) for at in range(start, stop, most))
+
+
+def _stieltjes(u: Any, root: Any, highest: int) -> tuple[Array, Array]:
+    """The shifts, by power and input; and for each input, the weighted products of its ψ."""
     xp = library(u)
-    space = xp.empty((highest + 2, *u.shape), dtype=u.dtype, device=u.device)
-    values, scratch = space[:-1], space[-1]  # ψ times the root of the weight
-    shift, norms = xp.zeros((2, highest + 1, len(u), 1), dtype=u.dtype, device=u.device)
-    values[0] = root
-    for power in range(highest + 1):
-        current = values[power]
-        norms[power, :, 0] = norm = dots(current, current)
-        if power < highest:
-            shift[power, :, 0] = dots(xp.multiply(u, current, out=scratch), current) / norm
-            following = xp.subtract(u, shift[power], out=values[power + 1])
-            following *= current
-            if power:
-                following -= xp.multiply(values[power - 1], norms[power] / norms[power - 1], out=scratch)
+    values = xp.empty(
+        (highest + 1, *u.shape), dtype=u.dtype, device=u.device
+    )  # ψ times the root of the weight
+    shift = xp.empty((highest, len(u)), dtype=u.dtype, device=u.device)
+    values[0], norms = root, []
+    for power in range(highest):
+        current, following = values[power], values[power + 1]
+        norms.append(dots(current, current))
+        shift[power] = dots(xp.multiply(u, current, out=following), current) / norms[-1]
+        xp.subtract(u, shift[power, :, None], out=following)
+        following *= current
+        if power:
+            following -= values[power - 1] * (norms[-1] / norms[-2])[:, None]
     by_input = values.swapaxes(0, 1)
-    return as_array(shift[..., 0]), as_array(norms[..., 0]), as_array(by_input @ by_input.mT)
+    return as_array(shift), as_array(
+        dots(by_input[:, None], by_input[:, :, None]) if xp is np else by_input @ by_input.mT
+    )
 
 
 def _newton_form(u: Array, root: Array, highest: int) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from polytorch.data.sampling import Sample
 from polytorch.errors import DivergedError
-from polytorch.host import on_its_way, to_device
+from polytorch.host import nimble, on_its_way, to_device
 from polytorch.kernels.rows import Rows
 from polytorch.settings import TrainSettings
 from polytorch.solvers.directions import Point, conjugate_points
@@ -38,12 +38,12 @@ class _Visit(NamedTuple):
 
 class Conjugate:
     def __init__(
-        self, objective: Objective, settings: TrainSettings, monitor: Monitor, random: np.random.Generator
+        self, objective: Objective, settings: TrainSettings, monitor: Monitor, seed: int | np.random.Generator
     ) -> None:
         self._objective, self._problem = objective, objective.problem
-        self._settings, self._monitor, self._random = settings, monitor, random
+        self._settings, self._monitor = settings, monitor
         self._tolerance, self._steered = settings.target_gap, settings.precondition == "auto"
-        self._builder = Preconditioning(objective, random)
+        self._builder = Preconditioning(objective, seed)
         self.preconditioner = self._builder.first()
         self._redraws = MAX_REDRAWS if self._steered and not self.preconditioner.exact else 0
         self._precision = Precision(objective, self._tolerance)
@@ -64,7 +64,8 @@ class Conjugate:
             weights = self._warm_up(torch.zeros_like(weights)) if far else point.weights
         weights = point.weights
         if self._steered and self.preconditioner.exact and stop == "converged":
-            weights = weights - point.newton  # refines the last digits at no cost
+            # This refines the last digits at no cost.
+            weights = to_device(nimble(weights) - nimble(point.newton), weights.device)
         return gauge.conclude(weights, point.slope.loss, reading, stop, "conjugate")
 
     def _on_all_rows(self, weights: Tensor, gauge: Gauge) -> tuple[_Visit, Status | None]:

@@ -6,13 +6,14 @@ Columns are equilibrated first, so that neither the condition number nor the ran
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from polytorch.errors import InputError
-from polytorch.host import Array, as_array, to_device
+from polytorch.host import CPU, Array, as_array, nimble, to_device
 from polytorch.threads import threaded_torch
 
 RANK_CUTOFF = 1e-13  # singular values below this share of the largest count as zero
@@ -53,6 +54,10 @@ class Factor(ABC):
 
     def solve(self, gradient: Tensor) -> Tensor:
         return self.from_whitened(self.to_whitened(gradient))
+
+    def root(self) -> Tensor:
+        """T itself."""
+        return self.from_whitened(torch.eye(self.rank, dtype=torch.float64, device=self.norms.device))
 
     def sketch(self, normals: Tensor) -> Tensor:
         """Random weights from (terms, k) normals. A row's mean squared prediction is its leverage."""
@@ -110,14 +115,20 @@ class SmallCholesky(Factor):
 
     def __init__(self, equilibrated: Array, norms: Array, condition: float, device: torch.device) -> None:
         self.norms, self.rank, self.condition = to_device(norms, device), len(norms), condition
-        self._root = to_device(np.linalg.inv(np.linalg.cholesky(equilibrated).T) / norms, device)
-        self._transposed = self._root.T
+        self._device, root = device, np.linalg.inv(np.linalg.cholesky(equilibrated).T) / norms
+        self._root: Any = root if device == CPU else to_device(root, device)
 
     def from_whitened(self, values: Tensor) -> Tensor:
-        return self._root.mm(values)
+        return to_device(self._root @ nimble(values), self._device)
 
     def to_whitened(self, gradient: Tensor) -> Tensor:
-        return self._transposed.mm(gradient)
+        return to_device(self._root.T @ nimble(gradient), self._device)
+
+    def solve(self, gradient: Tensor) -> Tensor:
+        return to_device(self._root @ (self._root.T @ nimble(gradient)), self._device)
+
+    def root(self) -> Tensor:
+        return to_device(self._root, self._device)
 
 
 class Spectral(Factor):
@@ -168,7 +179,8 @@ def cholesky(products: Tensor, error: float) -> Factor | None:
         values = values / lengths / lengths.T
         if not math.isfinite(values.sum()):
             return None
-        lowest, highest = np.linalg.eigvalsh(values)[[0, -1]].tolist()
+        spectrum = np.linalg.eigvalsh(values).tolist()
+        lowest, highest = spectrum[0], spectrum[-1]
         if highest > most * lowest:
             return None
         return SmallCholesky(values, lengths, math.sqrt(highest / lowest), products.device)

@@ -43,12 +43,10 @@ class MiniBatch:
     makes the curvature nearly the identity; with `precondition: none`, in the weights themselves.
     """
 
-    def __init__(
-        self, objective: Objective, settings: TrainSettings, monitor: Monitor, random: np.random.Generator
-    ) -> None:
+    def __init__(self, objective: Objective, settings: TrainSettings, monitor: Monitor, seed: int) -> None:
         self._objective, self._problem = objective, objective.problem
-        self._settings, self._monitor, self._random = settings, monitor, random
-        builder = Preconditioning(objective, random)
+        self._settings, self._monitor, self._random = settings, monitor, np.random.default_rng(seed)
+        builder = Preconditioning(objective, self._random)
         self._preconditioner = builder.first()
         self._factor = self._preconditioner.factor if settings.precondition == "auto" else builder.identity
         self._root = math.sqrt(self._problem.survey.total_weight)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from polytorch.data.passes import whole_pass
+from polytorch.host import filled, nimble, to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.factor import chunk_rows, triangle
@@ -72,7 +73,9 @@ class Objective:
 
     def slope(self, sums: Tensor, weights: Tensor) -> Slope:
         """From the kernels' sums over all rows, or an estimate of them."""
-        return Slope(self.problem.penalised(self.problem.contract(sums[:-1]), weights), sums[-1])
+        problem, parts = self.problem, nimble(sums)
+        gradient, loss = to_device(parts[:-1], problem.device), to_device(parts[-1], problem.device)
+        return Slope(problem.penalised(problem.contract(gradient), weights), loss)
 
     def predict(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         return self.kernels.evaluate(x, self.problem.expand(weights), dtype)
@@ -80,7 +83,7 @@ class Objective:
     def gram(self, rows: Rows, dtype: torch.dtype) -> Tensor:
         """AᵀA for the weighted design of a sample, with the penalty."""
         size, penalty = self.problem.size, self.problem.penalty
-        total = torch.zeros(size, size, dtype=dtype, device=self.problem.device)
+        total = filled((size, size), 0, self.problem.device, dtype)
         gram(self._chunks(rows), total, partial(self._design, dtype=dtype))
         return total if penalty is None else gram([penalty.to(dtype)], total)
 

@@ -55,8 +55,8 @@ class Preconditioner:
 class Preconditioning:
     """Builds the preconditioners of one fit."""
 
-    def __init__(self, objective: Objective, random: np.random.Generator) -> None:
-        self._objective, self._random = objective, random
+    def __init__(self, objective: Objective, seed: int | np.random.Generator) -> None:
+        self._objective, self._seed = objective, seed
         self._problem = problem = objective.problem
         self._size = min(sample_rows(problem.size, problem.survey.rows), problem.survey.rows // 4)
         whole = problem.survey.sample.stands_for is None
@@ -65,6 +65,10 @@ class Preconditioning:
     @cached_property
     def identity(self) -> Identity:
         return Identity(self._problem.size, self._problem.survey.total_weight, self._problem.device)
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(self._seed)
 
     def first(self) -> Preconditioner:
         problem = self._problem
@@ -206,7 +210,7 @@ def _mean_square(kernels: Kernels, weights: Tensor, rows: Rows) -> Tensor:
 
 def _reach(problem: Problem, unit: float, rows: Rows) -> Tensor:
     scales = problem.basis.scales
-    u = standardise(rows.x, scales, torch.float64).sub_(scales.shift[0, :, None])
+    u = standardise(rows.x, *scales[:3]).sub_(scales.shift[0, :, None])
     squares = scales.gain[1].square() @ u.square_()
     return _weighted(squares.add_(1).pow_(0.6 * problem.basis.terms.degree), rows).div_(unit)
 

@@ -17,7 +17,7 @@ from polytorch.data.dataset import Dataset
 from polytorch.data.strays import Coverage
 from polytorch.data.survey import Survey
 from polytorch.errors import InputError
-from polytorch.host import Array, Values, library, to_host
+from polytorch.host import Array, Values, filled, library, to_host
 from polytorch.kernels.basis import Basis
 from polytorch.model.powers import to_powers
 from polytorch.model.scaling import target_figures
@@ -72,7 +72,7 @@ class Problem:
         return length if threshold is None else np.minimum(length, threshold * self.survey.total_weight**0.5)
 
     def zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=torch.float64, device=self.device)
+        return filled(shape, 0, self.device)
 
     def expand(self, free: Tensor) -> Tensor:
         """The model's weights for these free ones."""

@@ -13,6 +13,7 @@ from polytorch.host import Array
 from polytorch.solvers.factor import LARGE_TERMS
 from polytorch.threads import in_parallel, thread_count
 
+NARROW_TERMS, SMALL_PRODUCT = 24, 10**6
 LEAST_PANEL = 150  # terms; narrower blocks would spend their time on reading
 
 
@@ -34,7 +35,17 @@ def gram(
 
 def _square(chunk: Array) -> Array:
     """NumPy computes only one triangle; torch cannot. `matmul` keeps the GIL where the result is small."""
-    return np.dot(chunk, chunk.T) if chunk.flags.c_contiguous else chunk @ chunk.T
+    terms, rows = chunk.shape
+    multiply = np.dot if chunk.flags.c_contiguous else np.matmul
+    if terms > NARROW_TERMS or terms * terms * rows < SMALL_PRODUCT // 100:
+        return multiply(chunk, chunk.T)
+    # Without its last line the product is not symmetric, and takes OpenBLAS's quick path for small ones.
+    square, size = np.zeros((terms, terms), chunk.dtype), SMALL_PRODUCT // terms**2
+    for start in range(0, rows, size):
+        part = chunk[:, start : start + size]
+        square[:-1] += np.dot(part[:-1], part.T) if rows <= size else part[:-1] @ part.T
+    square[-1], square[-1, -1] = square[:, -1], np.vdot(chunk[-1], chunk[-1])
+    return square
 
 
 def _by_blocks(chunks: Iterable[Array], total: Array) -> None:
