@@ -15,13 +15,14 @@ from torch import Tensor
 from polytorch.solvers.monitor import Logger, Step
 
 DELAY_SECONDS = 0.7
+REFRESHES_PER_SECOND = 5
 BAR_WIDTH = 16
 
 
 class ProgressBar(Logger):
-    """One line on standard error, if that is a terminal, from when work has lasted a moment until `close`.
+    """One line on a terminal or in a notebook, from when work has lasted a moment until `close`.
 
-    The fit only stores numbers here. Rich's own thread draws them, so the clock runs during a long step.
+    The fit only stores numbers here. Another thread draws them, so the clock runs during a long step.
     """
 
     def __init__(self) -> None:
@@ -30,12 +31,15 @@ class ProgressBar(Logger):
         self._started = 0.0
         self._timer: threading.Timer | None = None
         self._live: Live | None = None
+        self._closing = threading.Event()
+        self._in_notebook = Console().is_jupyter
 
     def begin(self, activity: str, positions: int) -> None:
         self._activity, self._positions, self._done = activity, positions, 0
-        if self._timer is None and sys.stderr is not None and sys.stderr.isatty():
+        if self._timer is None and (self._in_notebook or (sys.stderr is not None and sys.stderr.isatty())):
+            self._closing.clear()
             self._started = time.monotonic()
-            self._timer = threading.Timer(DELAY_SECONDS, self._show)
+            self._timer = threading.Timer(DELAY_SECONDS, self._display if self._in_notebook else self._show)
             self._timer.daemon = True
             self._timer.start()
 
@@ -47,6 +51,7 @@ class ProgressBar(Logger):
 
     def close(self) -> None:
         if self._timer is not None:
+            self._closing.set()
             self._timer.cancel()
             self._timer.join()
         if self._live is not None:
@@ -62,9 +67,18 @@ class ProgressBar(Logger):
                 get_renderable=self._line,
                 transient=True,
                 redirect_stdout=False,
-                refresh_per_second=5,
+                refresh_per_second=REFRESHES_PER_SECOND,
             )
             self._live.start(refresh=True)
+
+    def _display(self) -> None:
+        """Rich's own live display would need ipywidgets in a notebook."""
+        from IPython.display import display
+
+        output = display(self._line(), display_id=True)
+        while not self._closing.wait(1 / REFRESHES_PER_SECOND):
+            output.update(self._line())
+        output.update({"text/plain": ""}, raw=True)
 
     def _line(self) -> Table:
         line = Table.grid(padding=(0, 1))
