@@ -25,7 +25,9 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 class Settings(BaseModel):
     """A validated, immutable group of settings. A field's docstring is its explanation."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True, use_attribute_docstrings=True
+    )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
