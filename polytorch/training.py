@@ -6,10 +6,9 @@ import numpy as np
 import torch
 
 from polytorch.analysis.evidence import gather_evidence
-from polytorch.analysis.inference import per_target
 from polytorch.analysis.metrics import measure_gap, predictor, squared_errors
+from polytorch.analysis.targets import PerTarget, per_target
 from polytorch.errors import InputError
-from polytorch.figures import PerTarget
 from polytorch.host import Array, as_array
 from polytorch.job import Job
 from polytorch.kernels.reference import Kernels

@@ -141,4 +141,5 @@ def check_kernels(kernels_class, case, device):
     for bad in (torch.nan, torch.inf):
         spoilt = rows.x.clone()
         spoilt[-1, -1] = bad
-        assert not kernels.summarise(spoilt, rows.weight)[2, -1].isfinite()
+        with np.errstate(invalid="ignore"):  # Triton's interpreter computes with NumPy
+            assert not kernels.summarise(spoilt, rows.weight)[2, -1].isfinite()

@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 import torch
 
+from polytorch import fit
 from polytorch.data import arrays
 from polytorch.data.arrays import as_inputs, as_source
 from polytorch.data.schema import Column
@@ -237,3 +238,11 @@ def test_logarithms_apply_in_training_and_prediction():
 def test_cuda_tensors_stay_on_their_device():
     rows = everything(as_source(torch.tensor(X).cuda(), Y, Y))
     assert rows.x.is_cuda == rows.y.is_cuda == rows.weight.is_cuda is True
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_long_integers_are_refused_only_where_rounding_would_hide_their_differences(convert):
+    steps = np.arange(50)
+    with pytest.raises(InputError, match="'x' has whole numbers near 1700000000000000000"):
+        fit(convert(17 * 10**17 + 100 * steps), steps, degree=1)
+    assert fit(convert(17 * 10**17 + 10**9 * steps), steps, degree=1).rmse < 1e-9

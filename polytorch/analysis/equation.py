@@ -6,12 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from polytorch.data.schema import Column, Schema
-from polytorch.data.source import CPU
 from polytorch.errors import InputError
+from polytorch.host import CPU, Array
 from polytorch.model.polynomial import Polynomial
 from polytorch.model.powers import exact_coefficients
-
-Array = NDArray[np.float64]
 
 # These three are in units of the target's spread.
 SHIFT_ABOVE = 1e6  # terms this large cancel, so the equation shifts its variables

@@ -11,14 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.data.columns import check_kind, take_logs, with_logs
+from polytorch.data.columns import EXACT_WHOLE, check_kind, refuse_rounding, take_logs, with_logs
 from polytorch.data.frames import Frame, array_frame, as_frame
 from polytorch.data.schema import Column, Schema, numbered
-from polytorch.data.source import BATCH_BYTES, CPU, Resident, Source
+from polytorch.data.source import BATCH_BYTES, Resident, Source
 from polytorch.errors import InputError
+from polytorch.host import CPU, as_array
 from polytorch.kernels.rows import Rows
 
 FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+LONG_INTEGERS = {np.dtype(np.int64), np.dtype(np.uint64), torch.int64}
 
 
 def as_source(x: Any, y: Any, weight: Any = None, *, log: str | Sequence[str] = ()) -> Source:
@@ -130,6 +132,8 @@ def _block(data: Any, role: str, schema: Schema | None = None) -> Block:
         _check_width(width, schema)
         for column in schema.inputs if rows else ():
             check_kind(column, "number")
+    elif rows and array.dtype in LONG_INTEGERS:
+        _refuse_rounding(array, numbered(role, width))
     if isinstance(array, Tensor):
         return Block(_tensor_values(array, role), rows, numbered(role, width), flat, array.device)
     return Block(_array_values(array, role), rows, numbered(role, width), flat)
@@ -144,6 +148,12 @@ def _frame_block(frame: Frame, role: str, schema: Schema | None) -> Block:
     view = frame.floats() if all(column.unit is None for column in columns) else None
     values = partial(frame.read, columns) if view is None else _array_values(view, role)
     return Block(values, frame.rows, columns, frame.flat, named=frame.names is not None)
+
+
+def _refuse_rounding(array: Any, columns: tuple[Column, ...]) -> None:
+    for at, first in enumerate(array[0].tolist()):
+        if abs(first) > EXACT_WHOLE // 2:  # or else the column spans far more than rounding takes
+            refuse_rounding(columns[at].name, as_array(array[:, at]))
 
 
 def _check_width(width: int, schema: Schema) -> None:

@@ -3,9 +3,10 @@
 import torch
 
 from polytorch.data.settings import DataSettings
-from polytorch.data.source import CPU, Source
+from polytorch.data.source import Source
 from polytorch.data.synthetic import Synthetic
 from polytorch.data.workers import Workers
+from polytorch.host import CPU
 
 
 def open_source(settings: DataSettings, device: torch.device = CPU, workers: Workers | None = None) -> Source:

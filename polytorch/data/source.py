@@ -3,15 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from polytorch.data.schema import Schema
+from polytorch.host import CPU
 from polytorch.kernels.rows import Rows
 from polytorch.settings import Missing
 
 BATCH_BYTES = 32 * 2**20
-CPU = torch.device("cpu")
 
 
 class Source(ABC):

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from polytorch.data.schema import Schema, numbered
 from polytorch.data.settings import SyntheticSettings
-from polytorch.data.source import CPU, Source
+from polytorch.data.source import Source
 from polytorch.errors import InputError
-from polytorch.host import empty
+from polytorch.host import CPU, empty
 from polytorch.kernels.rows import Rows
 from polytorch.threads import in_parallel
 

@@ -15,9 +15,9 @@ from polytorch.errors import InputError, PolytorchError
 from polytorch.experiment.checkpoint import Checkpoint
 from polytorch.experiment.config import CONFIG_FILE, Config, ConfigSource, data_files, load_config
 from polytorch.experiment.documents import flattened
-from polytorch.experiment.folders import LOCK_FILE, claim_folder, home_of, numbered_folders, write_json
+from polytorch.experiment.folders import LOCK_FILE, claim_folder, home_of, write_json
 from polytorch.job import Job
-from polytorch.storage import MODEL_FILE
+from polytorch.storage import MODEL_FILE, numbered_folders
 
 CHECKPOINT = "checkpoint"  # a folder that is there until the run has finished
 DATA_FILE = "data.json"

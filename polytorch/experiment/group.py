@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from polytorch.data.source import CPU
 from polytorch.data.workers import Workers
 from polytorch.errors import InputError, PolytorchError
+from polytorch.host import CPU
 from polytorch.job import Job
 from polytorch.kernels.reference import Kernels
 from polytorch.solvers.problem import Problem

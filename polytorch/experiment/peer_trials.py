@@ -10,10 +10,11 @@ from torch import Tensor
 
 from polytorch.analysis.metrics import measure_gap, predictor
 from polytorch.data.selection import Part
-from polytorch.data.source import CPU, Source
+from polytorch.data.source import Source
 from polytorch.errors import PolytorchError
 from polytorch.experiment.measuring import measure, memory_bytes
 from polytorch.experiment.peers import PEERS, Array, Predict
+from polytorch.host import CPU
 from polytorch.job import Job
 from polytorch.kernels.rows import Rows
 from polytorch.result import Result

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from polytorch.data.dataset import Progress
 from polytorch.data.opening import open_source
 from polytorch.data.settings import DataSettings
-from polytorch.data.source import CPU, Source
+from polytorch.data.source import Source
 from polytorch.data.workers import Workers
 from polytorch.errors import InputError, warn
 from polytorch.experiment.attempt import Attempt, attempting
@@ -16,6 +16,7 @@ from polytorch.experiment.documents import flattened
 from polytorch.experiment.folders import METRICS_FILE, write_json
 from polytorch.experiment.group import Group, launched_workers
 from polytorch.fitting import fitting
+from polytorch.host import CPU
 from polytorch.job import Job, choose_device
 from polytorch.kernels.rows import Rows
 from polytorch.report.loggers import Loggers

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from polytorch.data.source import CPU, Resident, Source
+from polytorch.data.source import Resident, Source
 from polytorch.data.synthetic import Synthetic
 from polytorch.experiment.config import Config
 from polytorch.experiment.measuring import measure, memory_bytes
@@ -18,6 +18,7 @@ from polytorch.experiment.running import open_data
 from polytorch.experiment.sweep import CLOSED_FORM, DESCENT, PATH_ONLY, TrialConfig
 from polytorch.experiment.tape import Tape
 from polytorch.fitting import closed_form, fit_source
+from polytorch.host import CPU
 from polytorch.job import choose_device
 from polytorch.kernels.terms import count_terms
 from polytorch.model.polynomial import asked_limits

@@ -9,8 +9,9 @@ import torch
 from polytorch.data.arrays import as_inputs, as_source
 from polytorch.data.sampling import even_positions
 from polytorch.data.schema import Schema
-from polytorch.data.source import CPU, Source
+from polytorch.data.source import Source
 from polytorch.errors import InputError
+from polytorch.host import CPU
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from polytorch.data.columns import UNITS, kind_of
 from polytorch.data.schema import Column, Schema, numbered
-from polytorch.data.source import CPU
 from polytorch.errors import InputError
+from polytorch.host import CPU
 from polytorch.kernels.basis import Basis
 from polytorch.model.polynomial import Polynomial
 

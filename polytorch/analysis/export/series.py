@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from polytorch.analysis.equation import Array, Equation, Expansion
-from polytorch.data.source import CPU
+from polytorch.host import CPU
 from polytorch.model.polynomial import Polynomial
 from polytorch.model.powers import exact_coefficients
 
