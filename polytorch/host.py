@@ -31,7 +31,7 @@ def on_its_way(values: Tensor) -> Tensor:
 
 def to_device(values: Any, device: torch.device) -> Tensor:
     """A tensor from an array, or from what `nimble` gave."""
-    if isinstance(values, Tensor):
+    if not isinstance(values, np.ndarray):
         return values
     return torch.from_numpy(values) if device == CPU else torch.from_numpy(values).to(device)
 
@@ -58,18 +58,18 @@ def nimble(values: Tensor) -> Any:
 
 
 def library(values: Any) -> ModuleType:
-    return torch if isinstance(values, Tensor) else np
+    return np if isinstance(values, np.ndarray) else torch
 
 
 def beside(like: Any, values: NDArray[Any]) -> Any:
     """`values` in the library of `like`, and on its device."""
-    return to_device(values, like.device) if isinstance(like, Tensor) else values
+    return values if isinstance(like, np.ndarray) else to_device(values, like.device)
 
 
 def dots(a: Any, b: Any) -> Any:
     """The products of matching rows."""
-    return (a * b).sum(-1) if isinstance(a, Tensor) else np.vecdot(a, b)
+    return np.vecdot(a, b) if isinstance(a, np.ndarray) else (a * b).sum(-1)
 
 
 def as_array(values: Any) -> Array:
-    return (values if values.is_cpu else values.cpu()).numpy() if isinstance(values, Tensor) else values
+    return values if isinstance(values, np.ndarray) else (values if values.is_cpu else values.cpu()).numpy()

@@ -1,8 +1,8 @@
 """What inference needs from the training rows, gathered while they are at hand. The rest is derived later."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,11 +12,12 @@ from polytorch.data.passes import whole_pass
 from polytorch.host import CPU, empty
 from polytorch.kernels.basis import Scales
 from polytorch.kernels.reference import Kernels
+from polytorch.kernels.rows import Rows
 from polytorch.settings import FitSettings
 from polytorch.solvers.exact import CHEAP_REFINEMENT, EPSILON
 from polytorch.solvers.factor import Factor, Spectral, cholesky, chunk_rows, triangle
 from polytorch.solvers.problem import Problem, Solution
-from polytorch.solvers.products import gram
+from polytorch.solvers.products import gram, gram_rows
 
 AUTO_TERMS = 1_000  # `inference: auto` keeps no larger matrix than this squared, which is 8 MB
 CHEAP_WORK = 100_000  # rows × terms for which one more pass takes under a millisecond
@@ -89,22 +90,22 @@ def gather_evidence(
     )
 
 
-def _design(problem: Problem, kernels: type[Kernels]) -> Iterator[Tensor]:
-    design = kernels(problem.basis).design
-    for rows in problem.data.batches("covariance", chunk_rows(len(problem.basis.terms), problem.device)):
-        yield problem.contract(design(rows))
+def _design(problem: Problem, kernels: Kernels, rows: Rows) -> Tensor:
+    return problem.contract(kernels.design(rows))
 
 
 @whole_pass
 def _products(problem: Problem, kernels: type[Kernels]) -> Tensor:
-    total = problem.zeros(problem.size, problem.size)
-    return problem.data.workers.sum(gram(_design(problem, kernels), total))
+    batches = problem.data.batches("covariance", gram_rows(problem.size, problem.device))
+    design = partial(_design, problem, kernels(problem.basis))
+    return problem.data.workers.sum(gram(batches, problem.zeros(problem.size, problem.size), design))
 
 
 @whole_pass
 def _triangles(problem: Problem, kernels: type[Kernels]) -> Tensor:
-    own = triangle(_design(problem, kernels), problem.size, problem.device)
-    return torch.cat(problem.data.workers.gather(own))
+    batches = problem.data.batches("covariance", chunk_rows(problem.size, problem.device))
+    chunks = map(partial(_design, problem, kernels(problem.basis)), batches)
+    return torch.cat(problem.data.workers.gather(triangle(chunks, problem.size, problem.device)))
 
 
 def _norms(problem: Problem, factor: Factor) -> Tensor:

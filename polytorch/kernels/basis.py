@@ -47,24 +47,13 @@ def standardise(x: Any, center: Any, scale: Any, mixing: Any) -> Any:
     return mixing @ u if len(mixing) else u
 
 
-def monic_polynomials(u: Any, shift: Any, coupling: Any) -> list[Any]:
-    """ψ at each power from 1 up, as (inputs, rows), for tensors or for arrays."""
-    values: list[Any] = []
-    for power, (a, b) in enumerate(zip(shift[..., None], coupling[..., None], strict=True)):
-        value = u - a
-        if power:
-            value *= values[-1]
-            value -= b * values[-2] if power > 1 else b
-        values.append(value)
-    return values
-
-
 def features(x: Tensor, scales: Scales, pairs: Tensor, sizes: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """(terms, rows): the transposed design matrix, with gradients. `pairs` and `sizes` are `Terms.stages`."""
     u = standardise(x, *scales[:3]).to(dtype)
-    table = torch.cat(
-        [torch.ones_like(u), *monic_polynomials(u, scales.shift.to(dtype), scales.coupling.to(dtype))]
-    )
+    monic = [torch.ones_like(u)]
+    for a, b in zip(scales.shift.to(dtype)[..., None], scales.coupling.to(dtype)[..., None], strict=True):
+        monic.append(u - a if len(monic) == 1 else (u - a).mul_(monic[-1]).addcmul_(b, monic[-2], value=-1))
+    table = torch.cat(monic)
     table = table.mul_(scales.gain.to(dtype).reshape(-1, 1))
     first, *rest = pairs.split_with_sizes(sizes, dim=1)
     products = table.index_select(0, first[1])
@@ -95,11 +84,17 @@ class Basis:
             u, shift, coupling, gain = (
                 xp.asarray(each, dtype=xp.float32) for each in (u, shift, coupling, gain)
             )
-        monic = monic_polynomials(u, shift, coupling)
         out = xp.empty((len(terms) + spare, u.shape[1]), dtype=u.dtype, device=u.device)
         out[0] = 1
-        for term, column, power in terms.pure_powers:
-            xp.multiply(monic[power - 1][column], gain[power, column], out=out[term])
+        # [power - 1, input]: ψ. With one input these are the terms, in their order, so none is copied.
+        monic = xp.subtract(u, shift[..., None], out=out[1 : len(terms), None] if len(u) == 1 else None)
+        for power in range(1, len(monic)):
+            value = monic[power]
+            value *= monic[power - 1]
+            value -= coupling[power, :, None] if power == 1 else coupling[power, :, None] * monic[power - 2]
+        monic *= gain[1:, :, None]
+        for start, stop, power, column in terms.pure_powers if len(u) > 1 else ():
+            out[start:stop] = monic[power - 1, column : column + stop - start]
         for start, stop, first, rest in terms.runs:
             xp.multiply(out[first], out[rest : rest + stop - start], out=out[start:stop])
         return to_device(out, self.device)

@@ -77,9 +77,17 @@ class Terms:
         )
 
     @cached_property
-    def pure_powers(self) -> list[tuple[int, int, int]]:
-        """(term, input, power) for each term with a single factor."""
-        return [(index, *term[0]) for index, term in enumerate(self.factors) if len(term) == 1]
+    def pure_powers(self) -> list[list[int]]:
+        """[start, stop, power, input]: terms[start:stop] are that power of each input from this one on."""
+        runs: list[list[int]] = []
+        for index, term in enumerate(self.factors):
+            if len(term) == 1:
+                ((column, power),) = term
+                if runs and runs[-1][1:] == [index, power, column - (index - runs[-1][0])]:
+                    runs[-1][1] += 1
+                else:
+                    runs.append([index, index + 1, power, column])
+        return runs
 
     @cached_property
     def runs(self) -> list[list[int]]:

@@ -1,7 +1,7 @@
 """The closed form, in float64 and in chunks. It judges descent, so it uses none of descent's kernels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -27,7 +27,7 @@ from polytorch.solvers.factor import (
 )
 from polytorch.solvers.huber import estimate_threshold
 from polytorch.solvers.problem import Problem, Solution
-from polytorch.solvers.products import gram
+from polytorch.solvers.products import gram, gram_rows
 from polytorch.threads import thread_count
 
 Method = Literal["auto", "qr", "normal"]
@@ -127,8 +127,8 @@ def _augmented(problem: Problem, huber: Reweighting | None, rows: Rows) -> Tenso
     return chunk if rows.weight is None else chunk.mul_(rows.weight.sqrt())
 
 
-def _batches(problem: Problem) -> Iterator[Rows]:
-    return problem.data.batches("closed form", chunk_rows(len(problem.basis.terms), problem.device))
+def _batches(problem: Problem, size: Callable[[int, torch.device], int] = chunk_rows) -> Iterator[Rows]:
+    return problem.data.batches("closed form", size(len(problem.basis.terms), problem.device))
 
 
 def _penalty(problem: Problem) -> list[Tensor]:
@@ -169,7 +169,9 @@ def _by_qr(problem: Problem, huber: Reweighting | None) -> tuple[Factor, Tensor,
 def _products(problem: Problem, huber: Reweighting | None) -> Tensor:
     width = problem.size + problem.targets
     total = problem.zeros(width, width)
-    return problem.data.workers.sum(gram(_batches(problem), total, partial(_augmented, problem, huber)))
+    return problem.data.workers.sum(
+        gram(_batches(problem, gram_rows), total, partial(_augmented, problem, huber))
+    )
 
 
 @whole_pass

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from polytorch.data.shuffle import Bookmark, shuffled_batches
 from polytorch.errors import DivergedError
-from polytorch.host import to_device
+from polytorch.host import nimble, to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.settings import TrainSettings
@@ -61,14 +61,14 @@ class MiniBatch:
         self._steps = self._epochs * per_epoch
         # Every row counts the same, so a short last batch takes a shorter step.
         factors = [rows / self._batch_rows, 2 / self._root**2 if self._plain else 2 / self._root]
-        self._to_all_rows, self._to_mean = to_device(np.array(factors), self._problem.device)
+        self._to_all_rows, self._to_mean = nimble(to_device(np.array(factors), self._problem.device))
 
     def descend(self, weights: Tensor) -> Solution:
         problem, settings = self._problem, self._settings
         gauge = Gauge(self._objective, self._preconditioner, settings.target_gap)
         self._start = weights
         self._objective.update_threshold(weights)
-        self._huber, self._step_rate = self._objective.huber, weights.new_zeros(())
+        self._huber, self._step_rate = self._objective.huber, nimble(weights.new_zeros(()))
         alone_on_gpu = weights.is_cuda and problem.data.workers.count == 1
         take_step = Replayed(self._take_step) if alone_on_gpu else self._take_step
         self._update = UPDATES[settings.optimizer](
@@ -126,7 +126,7 @@ class MiniBatch:
         rows = min(self._batch_rows, problem.survey.rows - self._step % self._per_epoch * self._batch_rows)
         problem.data.rows_read += rows
         self._step += 1
-        self._step_rate.fill_(self._update.corrected(learning_rate, self._step))
+        self._step_rate[...] = self._update.corrected(learning_rate, self._step)
         weights, loss = take_step(batch)
         if self._step >= self._next_record:
             loss = loss * (self._batch_rows / rows)
@@ -178,16 +178,15 @@ class MiniBatch:
         """The weights before the step, and their loss. A GPU replays this, so state changes in place."""
         problem, objective, weights = self._problem, self._objective, self._weights()
         sums = _sums(problem, objective.kernels, batch, problem.expand(weights), self._dtype, self._huber)
-        slope = objective.slope(sums.mul_(self._to_all_rows), weights)
+        slope = objective.slope(to_device(nimble(sums) * self._to_all_rows, problem.device), weights)
         gradient = slope.gradient if self._plain else self._factor.to_whitened(slope.gradient)
-        self._update.apply(gradient.mul_(self._to_mean), self._step_rate)
+        self._update.apply(nimble(gradient) * self._to_mean, self._step_rate)
         return weights, slope.loss
 
     def _weights(self) -> Tensor:
         position = self._update.position
-        if self._plain:
-            return self._start + position
-        return torch.add(self._start, self._factor.from_whitened(position), alpha=self._root)
+        move = nimble(position) if self._plain else nimble(self._factor.from_whitened(position)) * self._root
+        return to_device(nimble(self._start) + move, self._problem.device)
 
     def _learning_rate(self) -> float:
         if self._settings.schedule == "constant":

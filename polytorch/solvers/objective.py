@@ -1,6 +1,6 @@
 """The problem as descent sees it: gradients from the fastest kernels at hand."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from polytorch.kernels.rows import Rows
 from polytorch.solvers.factor import chunk_rows, triangle
 from polytorch.solvers.huber import estimate_threshold
 from polytorch.solvers.problem import Problem
-from polytorch.solvers.products import gram
+from polytorch.solvers.products import gram, gram_rows
 
 
 class Slope(NamedTuple):
@@ -84,19 +84,21 @@ class Objective:
         """AᵀA for the weighted design of a sample, with the penalty."""
         size, penalty = self.problem.size, self.problem.penalty
         total = filled((size, size), 0, self.problem.device, dtype)
-        gram(self._chunks(rows), total, partial(self._design, dtype=dtype))
+        gram(self._chunks(rows, gram_rows), total, partial(self._design, dtype=dtype))
         return total if penalty is None else gram([penalty.to(dtype)], total)
 
     def triangle(self, rows: Rows) -> Tensor:
         """R of the QR factorisation of the same."""
         penalty = [] if self.problem.penalty is None else [self.problem.penalty]
         return triangle(
-            chain(map(self._design, self._chunks(rows)), penalty), self.problem.size, self.problem.device
+            chain(map(self._design, self._chunks(rows, chunk_rows)), penalty),
+            self.problem.size,
+            self.problem.device,
         )
 
-    def _chunks(self, rows: Rows) -> Iterator[Rows]:
+    def _chunks(self, rows: Rows, most: Callable[[int, torch.device], int]) -> Iterator[Rows]:
         self._count(rows)
-        size = chunk_rows(len(self.problem.basis.terms), self.problem.device)
+        size = most(len(self.problem.basis.terms), self.problem.device)
         return rows.split(len(rows) if self.kernels.keeps(rows.x) else size)
 
     def _design(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Tensor:

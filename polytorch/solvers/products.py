@@ -1,20 +1,29 @@
 """AᵀA, summed over chunks of the transposed design, on every thread."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import combinations, pairwise
+from itertools import combinations, islice, pairwise
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from polytorch.host import Array
-from polytorch.solvers.factor import LARGE_TERMS
+from polytorch.solvers.factor import LARGE_TERMS, chunk_rows
 from polytorch.threads import in_parallel, thread_count
 
-NARROW_TERMS, SMALL_PRODUCT = 24, 10**6
+NARROW_TERMS, STRETCH_ROWS = 24, 256
+CHUNK_VALUES, CHUNKS_AT_ONCE = 3 * 2**18, 4
 LEAST_PANEL = 150  # terms; narrower blocks would spend their time on reading
+
+
+def gram_rows(terms: int, device: torch.device) -> int:
+    """Rows per chunk. They outgrow the cache, as each call into NumPy on a thread waits for the GIL."""
+    if device.type == "cuda":
+        return chunk_rows(terms, device)
+    return max(CHUNK_VALUES // terms, 2048 if terms < LARGE_TERMS else 1024)
 
 
 def gram(
@@ -29,35 +38,36 @@ def gram(
         for part in in_parallel(lambda item: _square(design(item).numpy()), items):
             sums += part
     else:
-        _by_blocks((design(item).numpy() for item in items), total.numpy())
+        _by_blocks(iter(items), design, total.numpy())
     return total
 
 
 def _square(chunk: Array) -> Array:
     """NumPy computes only one triangle; torch cannot. `matmul` keeps the GIL where the result is small."""
     terms, rows = chunk.shape
-    multiply = np.dot if chunk.flags.c_contiguous else np.matmul
-    if terms > NARROW_TERMS or terms * terms * rows < SMALL_PRODUCT // 100:
-        return multiply(chunk, chunk.T)
-    # Without its last line the product is not symmetric, and takes OpenBLAS's quick path for small ones.
-    square, size = np.zeros((terms, terms), chunk.dtype), SMALL_PRODUCT // terms**2
-    for start in range(0, rows, size):
-        part = chunk[:, start : start + size]
-        square[:-1] += np.dot(part[:-1], part.T) if rows <= size else part[:-1] @ part.T
-    square[-1], square[-1, -1] = square[:, -1], np.vdot(chunk[-1], chunk[-1])
+    if terms > NARROW_TERMS or rows < 8 * STRETCH_ROWS:
+        return np.dot(chunk, chunk.T) if chunk.flags.c_contiguous else chunk @ chunk.T
+    # Short stretches, without the last line so that no product is symmetric, take OpenBLAS's quickest path.
+    whole = rows - rows % STRETCH_ROWS
+    stretches, rest = chunk[:, :whole].reshape(terms, -1, STRETCH_ROWS).swapaxes(0, 1), chunk[:, whole:]
+    square = rest @ rest.T
+    square[:-1] += (stretches[:, :-1] @ stretches.mT).sum(0)
+    square[-1], square[-1, -1] = square[:, -1], np.dot(chunk[-1], chunk[-1])
     return square
 
 
-def _by_blocks(chunks: Iterable[Array], total: Array) -> None:
-    """Threads share each chunk and take a block of the total each, so memory does not grow with them."""
+def _by_blocks(items: Iterator[Any], design: Callable[[Any], Tensor], total: Array) -> None:
+    """Threads share a few chunks and take a block of the total each, so memory does not grow with them."""
     count = min(math.ceil(math.sqrt(8 * thread_count())), len(total) // LEAST_PANEL)
     panels = [slice(*ends) for ends in pairwise(len(total) * at // count for at in range(count + 1))]
     apart = list(combinations(panels, 2))
 
-    def add(chunk: Array, block: tuple[slice, slice]) -> None:
-        total[block] += chunk[block[0]] @ chunk[block[1]].T
+    def add(chunks: list[Array], block: tuple[slice, slice]) -> None:
+        for chunk in chunks:
+            total[block] += chunk[block[0]] @ chunk[block[1]].T
 
-    for chunk in chunks:
-        list(in_parallel(partial(add, chunk), apart + [(panel, panel) for panel in panels]))
+    while chunks := [chunk.numpy() for chunk in in_parallel(design, islice(items, CHUNKS_AT_ONCE))]:
+        list(in_parallel(partial(add, chunks), apart + [(panel, panel) for panel in panels]))
+        chunks.clear()
     for down, across in apart:
         total[across, down] = total[down, across].T

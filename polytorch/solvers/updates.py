@@ -2,22 +2,27 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from polytorch.host import nimble
 
 
 class Update(ABC):
     """Moves `position` as the `torch.optim` optimiser of the same name would."""
 
+    MOMENTS: int
+
     def __init__(self, position: Tensor, momentum: float) -> None:
         self.position, self.momentum = position, momentum
-        self.velocity = torch.zeros_like(position)
-        self.state = [self.position, self.velocity]
+        self.state = [position, *(torch.zeros_like(position) for _ in range(self.MOMENTS))]
+        self._state = list(map(nimble, self.state))
 
     @abstractmethod
-    def apply(self, gradient: Tensor, rate: Tensor) -> None:
-        """`rate` holds the value from `corrected`; a recorded step would freeze a plain number."""
+    def apply(self, gradient: Any, rate: Any) -> None:
+        """Arrays on a CPU. `rate` holds the value from `corrected`; a recorded step would freeze a number."""
 
     def corrected(self, learning_rate: float, step: int) -> float:
         """The rate to apply at this step, counted from 1."""
@@ -34,9 +39,13 @@ class Update(ABC):
 
 
 class Sgd(Update):
-    def apply(self, gradient: Tensor, rate: Tensor) -> None:
-        torch.add(gradient, self.velocity, alpha=self.momentum, out=self.velocity)
-        self.position.addcmul_(self.velocity, rate, value=-1)
+    MOMENTS = 1
+
+    def apply(self, gradient: Any, rate: Any) -> None:
+        position, velocity = self._state
+        velocity *= self.momentum
+        velocity += gradient
+        position -= rate * velocity
 
     def default_rate(
         self, steps: int, batch_rows: int, lowest: float, highest: float, longest_row: float
@@ -46,17 +55,13 @@ class Sgd(Update):
 
 
 class Adam(Update):
-    DECAY, EPSILON = 0.999, 1e-12
+    MOMENTS, DECAY, EPSILON = 2, 0.999, 1e-12
 
-    def __init__(self, position: Tensor, momentum: float) -> None:
-        super().__init__(position, momentum)
-        self.squares = torch.zeros_like(position)
-        self.state.append(self.squares)
-
-    def apply(self, gradient: Tensor, rate: Tensor) -> None:
-        self.velocity.lerp_(gradient, 1 - self.momentum)
-        self.squares.mul_(self.DECAY).addcmul_(gradient, gradient, value=1 - self.DECAY)
-        self.position.addcdiv_(self.velocity * rate, self.squares.sqrt().add_(self.EPSILON), value=-1)
+    def apply(self, gradient: Any, rate: Any) -> None:
+        position, velocity, squares = self._state
+        velocity += (1 - self.momentum) * (gradient - velocity)
+        squares += (1 - self.DECAY) * (gradient * gradient - squares)
+        position -= rate * velocity / (squares**0.5 + self.EPSILON)
 
     def corrected(self, learning_rate: float, step: int) -> float:
         return learning_rate * math.sqrt(1 - self.DECAY**step) / (1 - self.momentum**step)

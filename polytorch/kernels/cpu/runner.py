@@ -1,5 +1,6 @@
 """Compiles a kernel on first use, and runs it over chunks of rows on the thread pool."""
 
+import ctypes
 import math
 import sys
 from collections.abc import Callable, Hashable
@@ -26,7 +27,7 @@ def aligned(shape: tuple[int, ...], kind: DTypeLike, fill: float | None = None) 
     """An array that starts on a cache line: a vector that straddles two costs double."""
     count = math.prod(shape)
     spare = np.empty(count + 16, kind)
-    start = -spare.__array_interface__["data"][0] % 64 // spare.itemsize
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(spare.data)) % 64 // spare.itemsize
     array = spare[start : start + count].reshape(shape)
     if fill is not None:
         array.fill(fill)
