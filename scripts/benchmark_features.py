@@ -1,11 +1,10 @@
-"""Times each feature beside its usual peer, and `fit` on shapes drawn at random.
+"""Times each feature beside its usual peer.
 
 python scripts/benchmark_features.py              # every feature, about five minutes
-python scripts/benchmark_features.py shapes predict
+python scripts/benchmark_features.py module predict
 """
 
 import argparse
-import math
 import statistics
 import warnings
 from collections.abc import Callable
@@ -13,7 +12,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import statsmodels.api as sm
 import torch
 from benchmark import WORKLOADS, Workload, machine, timed
@@ -23,8 +21,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
 
 import polytorch
-from polytorch.experiment.peers import PEERS, fit_normal_equations, monomials
-from polytorch.sklearn import PolynomialRegressor
+from polytorch.experiment.peers import PEERS, fill_monomials, fit_normal_equations, monomials
 
 
 def race(
@@ -157,37 +154,33 @@ def closed() -> None:
         )
 
 
-def shapes(count: int = 40) -> None:
-    """`fit` and the estimator against scikit-learn's pipeline, on shapes that nothing was tuned to."""
-    random = np.random.default_rng(7)
-    while count:
-        rows, inputs = int(10 ** random.uniform(1.5, 7)), int(50 ** random.uniform(0, 1) ** 1.5)
-        order, targets = int(20 ** random.uniform(0, 1.02)), int(random.choice([1, 1, 1, 8]))
-        terms = math.comb(inputs + order, order)
-        if 3 * terms > rows or rows * terms > 2e8 or rows * terms**2 > 5e10:
-            continue
-        count -= 1
-        kind, form = (
-            random.choice(["uniform", "correlated", "skewed"]),
-            random.choice(["C", "F", "float32", "frame"]),
-        )
-        x, y = Workload(rows, inputs, order, kind == "correlated").data()
-        x, y = np.exp(2 * x) if kind == "skewed" else x, y[:, None] ** np.arange(1, targets + 1)
-        given = {"C": np.asarray, "F": np.asfortranarray, "float32": np.float32, "frame": pd.DataFrame}[form](
-            x
-        )
-        ours = (
-            PolynomialRegressor(degree=order).fit if count % 4 == 0 else partial(polytorch.fit, degree=order)
-        )
-        title = f"{rows:,} × {inputs}, degree {order}, {targets} y, {kind}, {form}"
+def module() -> None:
+    """One step's loss and gradient under autograd. The peer expands plain powers for a linear layer."""
+    for workload in (
+        Workload(1024, 1, 10),
+        Workload(1024, 8, 3),
+        Workload(10**6, 1, 10),
+        WORKLOADS["surface"],
+    ):
+        x, y = map(torch.from_numpy, workload.data())
+        ours = polytorch.Polynomial(workload.inputs, workload.degree).fit_scaling(x, y)
+        layer = torch.nn.Linear(len(ours.terms) - 1, 1, dtype=torch.float64)
+        layer.weight.data.zero_(), layer.bias.data.fill_(y.mean())
 
-        def errors(a: Any, b: Any, x: Any = given, y: Any = y) -> str:
-            return f"MSE {np.mean((a.predict(x) - y) ** 2):.6g} and {np.mean((b.predict(x) - y) ** 2):.6g}"
+        def plain(x: torch.Tensor, layer: Any = layer, order: int = workload.degree) -> torch.Tensor:
+            design = x.new_empty(layer.in_features + 1, len(x))
+            fill_monomials(design, x, order, torch.mul)
+            return layer(design[1:].T)[:, 0]
 
-        race(title, partial(ours, given, y), "scikit-learn", partial(pipeline(order).fit, given, y), errors)
+        def step(model: Callable[..., torch.Tensor], x: torch.Tensor = x, y: torch.Tensor = y) -> float:
+            (loss := torch.nn.functional.mse_loss(model(x), y)).backward()
+            return loss.item()
+
+        title = f"autograd, {workload.rows:,} × {workload.inputs}, degree {workload.degree}"
+        race(title, partial(step, ours), "plain torch", partial(step, plain), differ)
 
 
-FEATURES = {each.__name__: each for each in (predict, degree, inference, huber, adam, closed, shapes)}
+FEATURES = {each.__name__: each for each in (predict, degree, inference, huber, adam, closed, module)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

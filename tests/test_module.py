@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import polytorch
@@ -49,6 +50,36 @@ def test_the_module_predicts_what_its_result_does(data):
 
 def test_gradients_reach_the_inputs(data, trained):
     assert torch.autograd.gradcheck(trained, data[0][:5].clone().requires_grad_(), eps=1e-7, atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [300, 120_000])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_the_kernels_give_the_gradients_of_plain_autograd(rows, dtype):
+    x, y = map(torch.tensor, problems.make(problems.correlated, 1, rows, 2))
+    y = torch.column_stack([y, y**2])
+    model = Polynomial(2, 3, targets=2).fit_scaling(x, y).to(dtype)
+    torch.nn.init.normal_(model.weight, generator=torch.Generator().manual_seed(0))
+
+    def derivatives(inputs):
+        output, parameters = model(inputs), list(model.parameters())
+        loss = (output - y).pow(4).mean()
+        first = torch.autograd.grad(loss, parameters, retain_graph=True)
+        again = torch.autograd.grad(loss, model.weight, create_graph=True)[0]
+        second = torch.autograd.grad(again.square().sum(), parameters, retain_graph=True)
+        pulls = torch.stack([y, 1 - y])
+        return output, *first, *second, *torch.autograd.grad(output, parameters, pulls, is_grads_batched=True)
+
+    for ours, plain in zip(derivatives(x), derivatives(x.clone().requires_grad_()), strict=True):
+        assert (ours - plain).norm() <= 1e4 * torch.finfo(dtype).eps * plain.norm()
+
+
+def test_function_transforms_and_forward_mode_reach_the_inputs(data, trained):
+    x = data[0][:6]
+    expected = torch.autograd.functional.jacobian(lambda rows: trained(rows).sum(), x)
+    assert_close(torch.func.vmap(torch.func.grad(trained))(x), expected)
+    with forward_ad.dual_level():
+        dual = trained(forward_ad.make_dual(x, torch.ones_like(x)))
+        assert_close(forward_ad.unpack_dual(dual).tangent, expected.sum(1))
 
 
 def test_with_no_scaling_the_weights_are_the_coefficients():

@@ -52,7 +52,7 @@ def features(x: Tensor, scales: Scales, pairs: Tensor, sizes: tuple[int, ...], d
     u = standardise(x, *scales[:3]).to(dtype)
     monic = [torch.ones_like(u)]
     for a, b in zip(scales.shift.to(dtype)[..., None], scales.coupling.to(dtype)[..., None], strict=True):
-        monic.append(u - a if len(monic) == 1 else (u - a).mul_(monic[-1]).addcmul_(b, monic[-2], value=-1))
+        monic.append(u - a if len(monic) == 1 else torch.addcmul((u - a) * monic[-1], -b, monic[-2]))
     table = torch.cat(monic)
     table = table.mul_(scales.gain.to(dtype).reshape(-1, 1))
     first, *rest = pairs.split_with_sizes(sizes, dim=1)

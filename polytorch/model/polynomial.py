@@ -17,6 +17,7 @@ from polytorch.host import CPU, filled
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis, Scales, features
 from polytorch.kernels.terms import Terms, plan_terms
+from polytorch.model.autograd import are_plain_values, scaled_predictions
 from polytorch.model.scaling import fit_scales, power_scales
 from polytorch.settings import ModelSettings, Scaling
 from polytorch.threads import calculating
@@ -105,11 +106,14 @@ class Polynomial(nn.Module):
             x = x[:, None]
         if x.dim() == 0 or x.shape[-1] != self.inputs:
             raise InputError(f"the model has {self.inputs} inputs, but x has shape {tuple(x.shape)}")
-        design = features(
-            x.reshape(-1, self.inputs), self.scales, self.stages, self._sizes, self.weight.dtype
-        )
-        scaled = nn.functional.linear(design[1:].T, self.weight, self.bias)
-        y = (scaled * self.target_scale + self.target_center).reshape(x.shape[:-1] + self.target_center.shape)
+        rows, weight, scales = x if x.dim() == 2 else x.reshape(-1, self.inputs), self.weight, self.scales
+        if are_plain_values(rows, weight):
+            scaled = scaled_predictions(Basis(self.terms, scales), rows, weight, self.bias)
+        else:
+            design = features(rows, scales, self.stages, self._sizes, weight.dtype)
+            scaled = nn.functional.linear(design[1:].T, weight, self.bias)
+        y = torch.addcmul(scales.target_center, scaled, scales.target_scale)
+        y = y.reshape(x.shape[:-1] + self.target_center.shape)
         return y.to(x.dtype) if x.is_floating_point() else y
 
     @property
