@@ -49,7 +49,14 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         # The fit's first pass checks every value, so scikit-learn need not.
         checks = {"dtype": FLOATS, "ensure_all_finite": False}
-        X, y = validate_data(self, X, y, validate_separately=(checks, checks | {"ensure_2d": False}))
+        plain = all(type(each) is np.ndarray and each.dtype in FLOATS and each.size for each in (X, y))
+        X, y = validate_data(
+            self,
+            X,
+            y,
+            validate_separately=(checks, checks | {"ensure_2d": False}),
+            skip_check_array=plain and X.ndim == 2,
+        )
         settings = {name: getattr(self, name) for name in self.__dataclass_fields__}
         self.result_ = fit(X, y, sample_weight=sample_weight, **settings)
         if hasattr(self, "feature_names_in_"):

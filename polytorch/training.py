@@ -67,7 +67,7 @@ def train(
     if evidence is not None and settings.inference:
         evidence = replace(evidence, fitted=problem.expand(solution.weights).cpu())
     else:
-        evidence = gather_evidence(problem, solution, settings, job.kernels)
+        evidence = gather_evidence(problem, solution, settings, objective.kernels)
     result = _result(job, model, problem, solution, data.rows_read, seconds + clock() - started)
     result.history, result.notes = monitor.history, result.notes + notes
     result.evidence = evidence
@@ -92,7 +92,7 @@ def solve(job: Job, method: Method = "auto", model: Polynomial | None = None) ->
     model = job.new_model() if model is None else model
     problem = job.problem(model)
     solution = solve_exactly(problem, method)
-    evidence = gather_evidence(problem, solution, job.settings, Kernels)
+    evidence = gather_evidence(problem, solution, job.settings, Kernels(problem.basis))
     rows_seen, data.rows_read = data.rows_read, rows_before
     result = _result(job, model, problem, solution, rows_seen, data.journal.clock() - started)
     result.evidence = evidence

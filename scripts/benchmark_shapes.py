@@ -75,6 +75,7 @@ def drawn(seed: int, fewest: float, most: float) -> Iterator[Shape]:
 def compare(shape: Shape, peer: Callable[[Any, Any], Callable[[], Any]]) -> float:
     """How many times faster polytorch is. The errors are those of the first rows."""
     x, y = shape.data()
+    shape.fit(x, y)  # compiles, if the cache is cold
     repeats = 51 if shape.rows * shape.terms < 1e6 else 5
     (ours, model), (theirs, predict) = timed(partial(shape.fit, x, y), repeats), timed(peer(x, y), repeats)
     a, b = statistics.median(ours), statistics.median(theirs)

@@ -73,6 +73,7 @@ def test_the_kernels_give_the_gradients_of_plain_autograd(rows, dtype):
         assert (ours - plain).norm() <= 1e4 * torch.finfo(dtype).eps * plain.norm()
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # forward mode uses it itself
 def test_function_transforms_and_forward_mode_reach_the_inputs(data, trained):
     x = data[0][:6]
     expected = torch.autograd.functional.jacobian(lambda rows: trained(rows).sum(), x)

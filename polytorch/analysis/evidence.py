@@ -1,6 +1,7 @@
 """What inference needs from the training rows, gathered while they are at hand. The rest is derived later."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from polytorch.data.passes import whole_pass
-from polytorch.host import CPU, empty
+from polytorch.host import CPU, empty, nimble, to_device
 from polytorch.kernels.basis import Scales
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
@@ -58,7 +59,7 @@ def obstacle(settings: FitSettings, rows: int, rank: int, gap: float) -> str | N
 
 
 def gather_evidence(
-    problem: Problem, solution: Solution, settings: FitSettings, kernels: type[Kernels]
+    problem: Problem, solution: Solution, settings: FitSettings, kernels: Kernels
 ) -> Evidence | None:
     """From the solver's factor where it has an accurate one, and otherwise from one more pass."""
     rows, size, factor = problem.survey.rows, problem.size, solution.factor
@@ -68,14 +69,18 @@ def gather_evidence(
         return None
 
     error = 1e-11 if rows * size**2 < CHEAP_REFINEMENT else 1e-6  # on small data the last digits cost nothing
+    design, correction = partial(_design, problem, kernels), None
     if factor is None:
-        factor = cholesky(_products(problem, kernels), error) or Spectral(
-            _triangles(problem, kernels), problem.rank_cutoff
-        )
+        factor = cholesky(_products(problem, design), error)
     elif (factor.squared or solution.method == "normal") and factor.condition**2 * EPSILON > error:
-        factor = Spectral(_triangles(problem, kernels), problem.rank_cutoff)
+        # The whitened design is nearly orthonormal, so its own products lose no digits.
+        whitened = partial(_whitened, factor.root(), design)
+        correction = cholesky(_products(problem, whitened), error) if factor.squared else None
+        factor = factor if correction else None
+    factor = factor or Spectral(_triangles(problem, design), problem.rank_cutoff)
 
-    root, weights = problem.expand(factor.root()).cpu(), problem.expand(solution.weights).cpu()
+    root = factor.from_whitened(correction.root()) if correction else factor.root()
+    root, weights = problem.expand(root).cpu(), problem.expand(solution.weights).cpu()
     return Evidence(
         problem.basis.scales.to(CPU),
         weights,
@@ -94,17 +99,19 @@ def _design(problem: Problem, kernels: Kernels, rows: Rows) -> Tensor:
     return problem.contract(kernels.design(rows))
 
 
+def _whitened(root: Tensor, design: Callable[[Rows], Tensor], rows: Rows) -> Tensor:
+    return to_device(nimble(root).T @ nimble(design(rows)), root.device)
+
+
 @whole_pass
-def _products(problem: Problem, kernels: type[Kernels]) -> Tensor:
+def _products(problem: Problem, design: Callable[[Rows], Tensor]) -> Tensor:
     batches = problem.data.batches("covariance", gram_rows(problem.size, problem.device))
-    design = partial(_design, problem, kernels(problem.basis))
     return problem.data.workers.sum(gram(batches, problem.zeros(problem.size, problem.size), design))
 
 
 @whole_pass
-def _triangles(problem: Problem, kernels: type[Kernels]) -> Tensor:
-    batches = problem.data.batches("covariance", chunk_rows(problem.size, problem.device))
-    chunks = map(partial(_design, problem, kernels(problem.basis)), batches)
+def _triangles(problem: Problem, design: Callable[[Rows], Tensor]) -> Tensor:
+    chunks = map(design, problem.data.batches("covariance", chunk_rows(problem.size, problem.device)))
     return torch.cat(problem.data.workers.gather(triangle(chunks, problem.size, problem.device)))
 
 

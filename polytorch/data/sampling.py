@@ -1,15 +1,16 @@
 """Samples of rows whose weighted sums estimate the sums over all rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from polytorch.data.workers import Workers
-from polytorch.host import filled
+from polytorch.host import CPU, filled, nimble, to_device
 from polytorch.kernels.rows import Rows, positions, take
 
 
@@ -71,38 +72,49 @@ class PrioritySampler:
     """
 
     def __init__(self, size: int, none: Rows, seed: int) -> None:
-        self._size = size
-        self._generator = torch.Generator(none.x.device).manual_seed(seed)
-        self._rows = none
-        self._scores = none.x.new_empty((0, 3), dtype=torch.float64)  # importance, priority, count
+        self._size, self._device = size, none.x.device
+        self._uniform: Callable[[int], Any] = np.random.default_rng(seed).random
+        if self._device != CPU:
+            generator = torch.Generator(self._device).manual_seed(seed)
+            self._uniform = partial(torch.rand, dtype=torch.float64, device=self._device, generator=generator)
+        self._parts = [(none, filled((0, 3), 0, self._device))]  # rows, with importance, priority and count
         self._threshold = 0.0
 
     def offer(self, rows: Rows, importance: Tensor, stands_for: Tensor | None = None) -> None:
-        uniform = torch.rand(
-            len(rows), dtype=torch.float64, device=importance.device, generator=self._generator
-        )
-        priority = importance / (1 - uniform)
-        index = positions(priority > self._threshold)
-        counts = priority.new_ones(len(index)) if stands_for is None else stands_for[index]
-        self._merge(rows.take(index), torch.stack([importance[index], priority[index], counts], dim=1))
+        priority = nimble(importance) / (1 - self._uniform(len(rows)))
+        index = positions(to_device(priority > self._threshold, self._device))
+        scores = filled((len(index), 3), 1, self._device)
+        for at, values in enumerate([importance, to_device(priority, self._device), stands_for]):
+            if values is not None:
+                scores[:, at] = take(values, index)
+        self._parts.append((rows.take(index), scores))
+        if sum(len(rows) for rows, _ in self._parts) > 2 * self._size:
+            self._sift()
 
     def sample(self, workers: Workers | None = None) -> Sample:
-        parts = (workers or Workers()).gather((self._rows, self._scores, self._threshold))
-        self._rows, self._scores = self._rows[:0], self._scores[:0]
-        self._threshold = max(threshold for *_, threshold in parts)
-        for rows, scores, _ in parts:
-            self._merge(rows, scores)
-        importance, _, counts = self._scores.T
-        return Sample(self._rows, counts * (self._threshold / importance).clamp(min=1))
+        self._sift()
+        shares = (workers or Workers()).gather((self._parts[0], self._threshold))
+        if len(shares) > 1:
+            self._parts, self._threshold = [part for part, _ in shares], max(each for _, each in shares)
+            self._sift()
+        ((rows, scores),) = self._parts
+        importance, _, counts = nimble(scores).T
+        return Sample(rows, to_device(counts * (self._threshold / importance).clip(1), self._device))
 
-    def _merge(self, rows: Rows, scores: Tensor) -> None:
-        self._rows, self._scores = Rows.join([self._rows, rows]), torch.cat([self._scores, scores])
-        if len(self._rows) > self._size:
-            priority = self._scores[:, 1]
-            if priority.is_cuda:  # where kthvalue would use a single block of threads
-                priority = priority.topk(self._size + 1, sorted=False).values
-            cut = priority.kthvalue(len(priority) - self._size).values
+    def _sift(self) -> None:
+        """Join the parts, raise the threshold as far as leaves `size` rows, and keep those."""
+        rows, scores = (
+            Rows.join([rows for rows, _ in self._parts]),
+            torch.cat([each for _, each in self._parts]),
+        )
+        priority = nimble(scores)[:, 1]
+        if len(rows) > self._size:
+            if self._device == CPU:
+                cut = np.partition(priority, -self._size - 1)[-self._size - 1]
+            else:  # where kthvalue would use a single block of threads
+                cut = priority.topk(self._size + 1, sorted=False).values.min()
             self._threshold = max(self._threshold, float(cut))
         if self._threshold:
-            kept = self._scores[:, 1] > self._threshold
-            self._rows, self._scores = self._rows.where(kept), self._scores[kept]
+            index = positions(to_device(priority > self._threshold, self._device))
+            rows, scores = rows.take(index), take(scores, index)
+        self._parts = [(rows, scores)]

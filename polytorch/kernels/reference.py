@@ -49,22 +49,19 @@ class Kernels:
         """
         table = nimble(values)
         xp, (rows, columns) = library(table), table.shape
-        size = max((2**16 if values.is_cpu else 2**25) // columns, 256)
+        size = max((2**15 if values.is_cpu else 2**25) // columns, 256)
         parts = xp.empty((5, -(-rows // size), columns), dtype=xp.float64, device=table.device)
         parts[4] = table[0]
         for part, start in enumerate(range(0, rows, size)):
             chunk = table[start : start + size].T
-            offsets = xp.empty(chunk.shape, dtype=xp.float64, device=table.device)
-            offsets[:] = chunk
+            chunk = np.ascontiguousarray(chunk, np.float64) if xp is np else chunk.double()
             low, high, linear, square, pivot = parts[:, part]
-            xp.amin(offsets, 1, out=low)
-            xp.amax(offsets, 1, out=high)
-            offsets -= pivot[:, None]
+            low[:], high[:], offsets = xp.amin(chunk, 1), xp.amax(chunk, 1), chunk - pivot[:, None]
             weighted = offsets if weight is None else offsets * nimble(weight)[start : start + size]
             linear[:], square[:] = weighted.sum(1), dots(weighted, offsets)
-        if rows <= size:
-            return to_device(parts[:, 0], values.device)
-        return merge_summaries(to_device(parts[:4], values.device), values[0])
+        return to_device(
+            parts[:, 0] if rows <= size else merge_summaries(parts[:4], parts[4, 0]), values.device
+        )
 
     @np.errstate(all="ignore")
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -133,6 +130,7 @@ def without_tf32(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.float64 if shortened else dtype
 
 
-def merge_summaries(parts: Tensor, pivot: Tensor) -> Tensor:
+def merge_summaries(parts: Any, pivot: Any) -> Any:
     """One summary from the extremes and sums of several parts, as (4, parts, columns)."""
-    return torch.cat([parts[:1].amin(1), parts[1:2].amax(1), parts[2:].sum(1), pivot[None]])
+    xp = library(parts)
+    return xp.concatenate([xp.amin(parts[:1], 1), xp.amax(parts[1:2], 1), parts[2:].sum(1), pivot[None]])

@@ -18,7 +18,7 @@ from polytorch.threads import threaded_torch
 
 RANK_CUTOFF = 1e-13  # singular values below this share of the largest count as zero
 MAX_FACTORED_TERMS = 12_000
-SMALL_TERMS = 48
+SMALL_TERMS = 72
 LARGE_TERMS = 600  # from here on, one product or factorisation is long enough to share between threads
 
 

@@ -58,7 +58,10 @@ class Preconditioning:
     def __init__(self, objective: Objective, seed: int | np.random.Generator) -> None:
         self._objective, self._seed = objective, seed
         self._problem = problem = objective.problem
-        self._size = min(sample_rows(problem.size, problem.survey.rows), problem.survey.rows // 4)
+        # Passes over kept features cost next to nothing, so there the smallest sample will do.
+        self._size = min(
+            sample_rows(problem.size, 0 if objective.kept else problem.survey.rows), problem.survey.rows // 4
+        )
         whole = problem.survey.sample.stands_for is None
         self.takes_all_rows = whole and problem.survey.rows <= all_rows_limit(problem.size)
 
@@ -196,11 +199,12 @@ def _scan(
     sampler = PrioritySampler(size, problem.survey.sample.rows[:0], seed + data.workers.rank)
     total = problem.zeros()
     for rows in data.batches("preconditioning", SCAN_ROWS * (64 if total.is_cuda else 1)):
-        leverage = leverage_of(rows).nan_to_num(1e300, 1e300)
+        leverage = leverage_of(rows).nan_to_num_(1e300, 1e300)
         total += leverage.sum()
         # No true leverage passes 1, and an even share guards against a low estimate.
-        capped = leverage.where(leverage < 1, 1 + leverage.log())
-        sampler.offer(rows, capped + 0.25 * problem.size / problem.survey.rows)
+        if not (leverage.is_cpu and leverage.max() < 1):
+            leverage = leverage.where(leverage < 1, 1 + leverage.log())
+        sampler.offer(rows, leverage + 0.25 * problem.size / problem.survey.rows)
     return float(data.workers.sum(total)), sampler.sample(data.workers)
 
 

@@ -14,7 +14,7 @@ from polytorch.kernels.cpu.layout import Numbers, gather_numbers, lay_out, padde
 from polytorch.kernels.cpu.runner import SUMS_BYTES, Array, aligned, chunking, run
 from polytorch.kernels.cpu.simd import REGISTER_BYTES, TILE_BYTES
 from polytorch.kernels.cpu.unrolled import strided_basis
-from polytorch.kernels.reference import Kernels
+from polytorch.kernels.reference import Kernels, merge_summaries
 from polytorch.kernels.rows import Rows
 
 TILE_ROWS = TILE_BYTES // 4  # kernels need one whole tile, in either precision
@@ -49,9 +49,7 @@ class NumbaKernels(Kernels):
         pivot = matrices[0][0].astype(np.float64)
         arguments = (pivot, _identity(columns), out.reshape(chunks, 4 * columns, -1))
         run(tiles.summarise, matrices, arguments, size, lambda: (_table(columns + 2, torch.float64),))
-        return torch.from_numpy(
-            np.array([out[:, 0].min((0, 2)), out[:, 1].max((0, 2)), *out[:, 2:].sum((0, 3)), pivot])
-        )
+        return torch.from_numpy(merge_summaries(out.transpose(1, 0, 3, 2).reshape(4, -1, columns), pivot))
 
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         if len(x) < TILE_ROWS:
