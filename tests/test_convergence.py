@@ -5,10 +5,12 @@ import warnings
 import mpmath
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import polytorch
+from polytorch.kernels.cpu.launch import NumbaKernels
 from tests import oracle, problems
 
 pytestmark = oracle.needs_extended_precision
@@ -75,6 +77,36 @@ def test_weights_that_span_many_orders():
     x, y = problems.make(problems.uniform, 3, 60_000, 2)
     weight = np.random.default_rng(3).lognormal(sigma=4, size=len(y))
     assert check(x, y, 4, weight)[0].converged
+
+
+@pytest.mark.parametrize("trouble", ["levels", "fine clusters", "tiny weights"])
+@pytest.mark.parametrize("tolerance", [1e-4, 1e-6])
+def test_float32_passes_never_hide_their_error(trouble, tolerance):
+    random = np.random.default_rng(32)
+    levels, degree = (17, 16) if trouble == "levels" else (3, 5)
+    width = {"levels": 0, "fine clusters": 3e-7, "tiny weights": 0.1}[trouble]
+    x = 0.1 * random.integers(levels, size=300_000) + width * random.standard_normal(300_000)
+    y = np.sin(20 * x) + 0.1 * random.standard_normal(len(x))
+    weight = random.uniform(1e-45, 1e-43, len(x)) if trouble == "tiny weights" else None
+    result = polytorch.fit(x, y, degree=degree, sample_weight=weight, tolerance=tolerance, check=True)
+    assert result.backend == "numba"
+    assert result.gap <= result.gap_estimate <= tolerance
+
+
+def test_a_long_curve_takes_one_pass_in_float64(monkeypatch):
+    x, y = problems.make(problems.uniform, 0, 2_000_003, 1)
+    exact, gradient, passes = polytorch.closed_form(x, y, degree=9), NumbaKernels.gradient, []
+
+    def watched(kernels, rows, weights, dtype=torch.float64, huber=None):
+        passes.extend([dtype] * (len(rows) == len(x)))
+        return gradient(kernels, rows, weights, dtype, huber)
+
+    monkeypatch.setattr(NumbaKernels, "gradient", watched)
+    result = polytorch.fit(x, y, degree=9)
+    assert passes.count(torch.float64) == 1 < len(passes)
+    distance = np.sqrt(np.mean((result.predict(x) - exact.predict(x)) ** 2))
+    assert distance / exact.rmse <= result.gap_estimate <= 1e-6
+    assert result.rmse == pytest.approx(exact.rmse, rel=1e-10)
 
 
 def test_targets_with_no_noise():

@@ -46,7 +46,7 @@ class Conjugate:
         self._builder = Preconditioning(objective, seed)
         self.preconditioner = self._builder.first()
         self._redraws = MAX_REDRAWS if self._steered and not self.preconditioner.exact else 0
-        self._precision = Precision(objective, self._tolerance)
+        self._precision = Precision(objective, self.preconditioner, self._tolerance)
         self._epochs = 0
 
     def descend(self, weights: Tensor) -> Solution:
@@ -59,6 +59,7 @@ class Conjugate:
             if stop is not None:
                 break
             self.preconditioner = self._builder.redrawn(self.preconditioner)
+            self._precision = Precision(self._objective, self.preconditioner, self._tolerance)
             self._redraws -= 1
             far = reading.distance > self._noise(self.preconditioner.rows)
             weights = self._warm_up(torch.zeros_like(weights)) if far else point.weights
@@ -92,7 +93,7 @@ class Conjugate:
             rate = _contraction([visit.reading.distance for visit in visits])
             if self._redraws and self._too_slow(reading, rate, len(visits)):
                 return visits[best], None
-            precision.plan(gauge, reading, reading.distance * rate)
+            precision.plan(reading, reading.distance * rate)
         if precision.kind == "exact":
             raise DivergedError(
                 "the loss overflowed; lower degree, or use scaling: orthonormal and precision: auto"
@@ -116,7 +117,6 @@ class Conjugate:
 
     def _on_sample(self, sample: Sample, weights: Tensor, gauge: Gauge) -> Tensor:
         rows = sample.weighted
-        self._precision.restart()
         if self._problem.robust:  # least squares only gives a start, which huge outliers would spoil
             problem = self._problem
             spread = problem.target_scale * problem.typical_length / math.sqrt(problem.survey.total_weight)
@@ -130,7 +130,7 @@ class Conjugate:
         ):
             if (reading := self._visit(point, gauge, len(sample))).distance < noise:
                 break
-        self._precision.plan(gauge, reading, noise)
+        self._precision.plan(reading, noise)
         return point.weights if math.isfinite(reading.distance) else weights
 
     def _on_head(self, weights: Tensor, gauge: Gauge, noise: float) -> Tensor:
@@ -141,7 +141,7 @@ class Conjugate:
         # On sorted rows the step is far longer than the sample's noise can explain, and is not taken.
         if not reading.distance < 3 * noise:
             return weights
-        self._precision.plan(gauge, reading, min(reading.distance, self._noise(rows)))
+        self._precision.plan(reading, min(reading.distance, self._noise(rows)))
         return weights - newton
 
     def _noise(self, rows: int) -> float:

@@ -34,8 +34,7 @@ class Gauge:
         self._objective, self._problem = objective, objective.problem
         self._preconditioner, self._tolerance = preconditioner, tolerance
         self._rounding = Rounding(self._problem, preconditioner.factor)
-        self.condition = preconditioner.factor.condition
-        self.margin = preconditioner.slack**0.5 * (HUBER_MARGIN if self._problem.robust else 1)
+        self._margin = preconditioner.slack**0.5 * (HUBER_MARGIN if self._problem.robust else 1)
 
     def read(
         self, weights: Tensor, slope: Slope, dtype: torch.dtype, newton: Tensor | None = None
@@ -50,7 +49,7 @@ class Gauge:
         )
         residual = problem.residual_length(loss, *threshold)
         error = np.sqrt(np.abs(np.vecdot(gradient.T, step.T)))
-        most, unit = error * self.margin, gap_unit(problem, residual)
+        most, unit = error * self._margin, gap_unit(problem, residual)
         bound, growth = most / gap_unit(problem, residual - most), self._rounding(place, unit)
         distance = float((error / unit).max())
         return Reading(

@@ -13,15 +13,16 @@ import torch
 from torch import Tensor
 
 from polytorch.host import dots, nimble, to_device, to_host
-from polytorch.solvers.gauge import Gauge, Reading
+from polytorch.solvers.factor import Factor
+from polytorch.solvers.gauge import Reading
 from polytorch.solvers.objective import Objective, Slope
-from polytorch.solvers.problem import Problem
+from polytorch.solvers.preconditioner import Preconditioner
 
 Kind = Literal["rough", "exact", "change"]
 
-SUM_ERROR = 1e-5  # of a thousand like values added up in float32, which is the most that a kernel adds
-FLOAT32_ERROR = 2.0**-24
-FLOAT32_RANGE = 1e10  # gains and row weights beyond this may overflow or vanish in products
+TRIAL_ROWS = 2_048
+USUAL_ERROR = 1e-6  # of float32 in that trial; `Reading.rough_rounding` allows for this much
+SUM_ERROR = 1e-5  # of a thousand like values added up in float32, which is about the most that a kernel adds
 
 
 class _Anchor(NamedTuple):
@@ -33,12 +34,15 @@ class _Anchor(NamedTuple):
 
 
 class Precision:
-    def __init__(self, objective: Objective, tolerance: float) -> None:
-        self._objective, self._tolerance = objective, tolerance
+    def __init__(self, objective: Objective, preconditioner: Preconditioner, tolerance: float) -> None:
+        self._objective, self._tolerance, self._margin = objective, tolerance, preconditioner.slack**0.5
         self._mixed = objective.rough_dtype != objective.final_dtype
-        self._error = _float32_error(objective.problem) if self._mixed else math.inf
+        factor = preconditioner.factor
+        error = _float32_error(objective, factor) if objective.rough_dtype == torch.float32 else 0.0
+        self._excess = max(error / USUAL_ERROR, 1)
+        # The error of a change, as a share of it. Another direction than the trial's may fare worse.
+        self._drift = SUM_ERROR * factor.condition + 4 * math.sqrt(factor.rank) * error
         self._anchor: _Anchor | None = None
-        self._drift = 0.0
         self.kind: Kind = "exact"
 
     @property
@@ -46,67 +50,62 @@ class Precision:
         """For a batch that is measured from nothing."""
         return self._objective.rough_dtype if self.kind == "rough" else self._objective.final_dtype
 
-    def restart(self) -> None:
-        self.kind, self._anchor = "exact", None
-
     def give_up(self) -> None:
         """float32 has overflowed, so take every pass in float64."""
-        self.restart()
-        self._mixed = False
+        self.kind, self._anchor, self._mixed = "exact", None, False
 
     def slope(self, weights: Tensor) -> Slope:
         """One pass."""
         objective, model_weights = self._objective, self._objective.problem.expand(weights)
-        if self.kind == "change":
-            assert self._anchor is not None
-            start, sums, _ = self._anchor
-            move = nimble(model_weights) - start
-            change = objective.sums(to_device(move, weights.device), objective.rough_dtype, targeted=False)
-            total = nimble(change) + sums
-            total[-1] = abs(
-                total[-1] + 2 * dots(move.T, sums[:-1].T)
-            )  # rounding may take an exact fit below 0
-            return objective.slope(to_device(total, weights.device), weights)
-        whole = objective.sums(model_weights, self.dtype)
-        if self._mixed and self.kind == "exact":
-            self._anchor = _Anchor(nimble(model_weights), nimble(whole))
-        return objective.slope(whole, weights)
+        if self.kind != "change":
+            whole = objective.sums(model_weights, self.dtype)
+            if self._mixed and self.kind == "exact":
+                self._anchor = _Anchor(nimble(model_weights), nimble(whole))
+            return objective.slope(whole, weights)
+        assert self._anchor is not None
+        move, sums = nimble(model_weights) - self._anchor.weights, self._anchor.sums
+        change = objective.sums(to_device(move, weights.device), objective.rough_dtype, targeted=False)
+        total = nimble(change) + sums
+        total[-1] = abs(total[-1] + 2 * dots(move.T, sums[:-1].T))  # rounding may take an exact fit below 0
+        return objective.slope(to_device(total, weights.device), weights)
 
     def account(self, reading: Reading) -> Reading:
         """The reading of the latest `slope`, with all of its rounding."""
         anchor = self._anchor
+        if self.dtype == torch.float32:
+            return reading._replace(rounding=reading.rounding * self._excess)
         if anchor is not None and self.kind == "exact":
             self._anchor = anchor._replace(reading=reading)
-        if anchor is None or anchor.reading is None or self.kind != "change":
-            return reading
-        moved = anchor.reading.bound + reading.bound
-        return reading._replace(rounding=anchor.reading.rounding + self._drift * moved)
+        elif anchor is not None and anchor.reading is not None:
+            moved = anchor.reading.bound + reading.bound
+            return reading._replace(rounding=anchor.reading.rounding + self._drift * moved)
+        return reading
 
-    def plan(self, gauge: Gauge, reading: Reading, expected: float) -> None:
+    def plan(self, reading: Reading, expected: float) -> None:
         """Choose the next pass, which should find a gap of about `expected`."""
         if not self._mixed:
             return
-        self._drift, tolerance = self._error * gauge.condition, self._tolerance
-        base = self._anchor and self._anchor.reading
+        tolerance, base = self._tolerance, self._anchor and self._anchor.reading
         if base and expected < reading.distance:
             usable = base.rounding + self._drift * base.bound <= max(tolerance / 3, expected / 10)
             self.kind = "change" if usable else "exact"
         else:
-            near = self._drift * expected * gauge.margin <= tolerance / 4
-            self.kind = "exact" if near else "rough"
-        if self.kind != "change" and expected <= max(reading.rough_rounding, tolerance):
-            self.kind = "exact"
+            near = self._drift * expected * self._margin <= tolerance / 4
+            too_rough = expected <= max(reading.rough_rounding * self._excess, tolerance)
+            self.kind = "exact" if near or too_rough else "rough"
 
 
-def _float32_error(problem: Problem) -> float:
-    """The relative error of AᵀA·d in float32, for a design whose condition number is 1."""
-    scales, inputs = problem.basis.scales, problem.survey.inputs
-    (center, scale, gain), mixing = to_host(scales.center, scales.scale, scales.gain), problem.mixing
-    sizes = [*gain[gain > 0].tolist(), problem.survey.total_weight / problem.survey.rows]
-    if not problem.orthonormal or max(*sizes, 1 / min(sizes)) > FLOAT32_RANGE:
-        return math.inf
-    reach = np.maximum(inputs.high - center, center - inputs.low) * scale
-    # A gain is this many times the one before it where the polynomial resolves that much finer a detail.
-    detail = np.fmax.reduce(gain[1:] / gain[:-1], initial=0)
-    resolution = ((np.abs(mixing) @ reach if mixing.size else reach) * detail).max()
-    return SUM_ERROR + FLOAT32_ERROR * problem.basis.terms.degree**1.5 * float(resolution)
+def _float32_error(objective: Objective, factor: Factor) -> float:
+    """The relative error of AᵀA·d in float32, by trial on a sample, for a fixed and unstructured d.
+
+    No formula would do: it grows with fine clusters, an unstable recurrence and values that underflow.
+    """
+    problem = objective.problem
+    rows = problem.coverage.sample(TRIAL_ROWS, 0).weighted
+    direction = factor.from_whitened(
+        to_device(np.sin(np.arange(1.0, factor.rank + 1)[:, None] ** 2), problem.device)
+    )
+    slopes = (objective.curvature(rows, direction, dtype) for dtype in (torch.float64, torch.float32))
+    exact, rough = to_host(*(factor.to_whitened(slope.gradient) for slope in slopes))
+    squared = float(np.vdot(rough - exact, rough - exact) / np.vdot(exact, exact))
+    return math.sqrt(squared) if squared < 1 else 1.0

@@ -42,7 +42,6 @@ class Problem:
         if not self.size:
             raise InputError("with no intercept there is no term to fit: the degree or every input is zero")
 
-        self.orthonormal = settings.scaling == "orthonormal"
         self.target_scale, self.mixing = to_host(basis.scales.target_scale, basis.scales.mixing)
 
         def squares(robust: bool) -> Array:
