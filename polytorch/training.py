@@ -55,7 +55,7 @@ def train(
 
     started, rows_before = clock(), data.rows_read
     objective = Objective(problem, job.kernels(problem.basis), settings.precision)
-    optimal = None if exact is None else predictor(exact.model, problem, Kernels)
+    optimal = None if exact is None else predictor(exact.model, problem, job.kernels)
     monitor = Monitor(objective, logger, job.selection.validation, optimal)
     optimizer = Conjugate if settings.optimizer == "conjugate" else MiniBatch
     if fresh:

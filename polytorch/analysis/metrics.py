@@ -8,7 +8,7 @@ from torch import Tensor
 
 from polytorch.data.passes import whole_pass
 from polytorch.data.selection import Part
-from polytorch.host import as_array
+from polytorch.host import as_array, dots, library, nimble, to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.model.polynomial import Polynomial
@@ -33,10 +33,10 @@ def measure_gap(
     problem: Problem, fitted: Callable[[Tensor], Tensor], exact: Callable[[Tensor], Tensor]
 ) -> float:
     def squares(rows: Rows) -> Tensor:
-        both = (
-            torch.stack([fitted(rows.x), problem.basis.scaled_targets(rows.y)]).sub_(exact(rows.x)).square_()
-        )
-        return both.sum(1) if rows.weight is None else rows.weight @ both
+        optimal = nimble(exact(rows.x)).T
+        errors = nimble(fitted(rows.x)).T - optimal, problem.basis.target_rows(rows.y) - optimal
+        sums = [dots(each, each if rows.weight is None else each * nimble(rows.weight)) for each in errors]
+        return to_device(library(optimal).stack(sums), problem.device)
 
     batches = problem.data.batches("checking", _batch_rows(problem.targets, problem.device))
     parts = in_parallel(squares, batches) if problem.device.type == "cpu" else map(squares, batches)

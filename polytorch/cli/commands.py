@@ -25,7 +25,7 @@ ConfigFile = Annotated[Path, Argument(metavar="CONFIG.yaml", help="`polytorch in
 DataFile = Annotated[str, Argument(metavar="FILE", help="A text table, workbook, .npy file or Parquet set.")]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder. Without its number, the latest run.")]
 Overrides = Annotated[
-    list[str] | None, Argument(metavar="[section.key=value ...]", help="Settings, such as train.epochs=20.")
+    list[str] | None, Argument(metavar="section.key=value", help="Settings, such as train.epochs=20.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Resume = Annotated[bool, Option("--resume", help="Continue the latest run of this name, if there is one.")]
@@ -153,7 +153,7 @@ def export(
 
 
 @app.command()
-def init(file: Annotated[Path, Argument(metavar="[CONFIG.yaml]")] = Path("config.yaml")) -> None:
+def init(file: Annotated[Path, Argument(metavar="CONFIG.yaml")] = Path("config.yaml")) -> None:
     """Write a commented config to start from."""
     starter = files("polytorch.experiment").joinpath("starter.yaml").read_bytes()
     file.parent.mkdir(parents=True, exist_ok=True)
