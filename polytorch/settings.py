@@ -121,7 +121,7 @@ class TrainSettings(Settings):
     precondition: Literal["auto", "none"] = "auto"
     """`none` descends on the scaled features as they are."""
     precision: Literal["auto", "float64", "float32"] = "auto"
-    """The arithmetic of a pass. Sums are always float64, and `auto` ends in float64."""
+    """The arithmetic of a pass. `auto` takes float32 wherever it costs no accuracy."""
 
     @property
     def target_gap(self) -> float:

@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,9 +10,11 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import polytorch
 from polytorch import ConvergenceWarning, InputError, RankWarning
+from polytorch.fitting import fitting
 from tests import problems
 
 
@@ -206,6 +209,26 @@ def test_fits_run_from_several_threads_at_once():
         assert list(pool.map(rmse_of, range(3))) == pytest.approx(
             [rmse_of(seed) for seed in range(3)], rel=1e-10
         )
+
+
+def test_libraries_have_one_thread_during_a_fit_and_their_own_count_after_it():
+    def counts():
+        own = re.findall(r"(?:omp|mkl)_get_max_threads\(\) : (\d+)", torch.__config__.parallel_info())
+        return {
+            *map(int, own),
+            *(each["num_threads"] for each in threadpool_info() if "numpy" in each["filepath"]),
+        }
+
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(2)
+        with threadpool_limits(2, "blas"):
+            with pytest.raises(ZeroDivisionError), fitting():
+                during = counts()
+                raise ZeroDivisionError
+            assert (during, counts()) == ({1}, {2})
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")

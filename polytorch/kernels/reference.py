@@ -1,4 +1,4 @@
-"""The kernel interface, and its plain torch form: the reference, and the path for small inputs."""
+"""The kernel interface, and its plain form in array operations: the reference, and the path for few rows."""
 
 import math
 from typing import Any
@@ -59,9 +59,8 @@ class Kernels:
             low[:], high[:], offsets = xp.amin(chunk, 1), xp.amax(chunk, 1), chunk - pivot[:, None]
             weighted = offsets if weight is None else offsets * nimble(weight)[start : start + size]
             linear[:], square[:] = weighted.sum(1), dots(weighted, offsets)
-        return to_device(
-            parts[:, 0] if rows <= size else merge_summaries(parts[:4], parts[4, 0]), values.device
-        )
+        summary = parts[:, 0] if rows <= size else merge_summaries(parts[:4], parts[4, 0])
+        return to_device(summary, values.device)
 
     @np.errstate(all="ignore")
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -70,9 +69,8 @@ class Kernels:
         predictions = empty((weights.shape[1], len(x)), torch.float64, x.device)
         out, factors, size = nimble(predictions), nimble(weights.to(dtype)).T, self._chunk_rows(x)
         for start in range(0, len(x), size):
-            out[:, start : start + size] = factors @ self._features(
-                x if len(x) <= size else x[start : start + size], dtype
-            )
+            chunk = x if len(x) <= size else x[start : start + size]
+            out[:, start : start + size] = factors @ self._features(chunk, dtype)
         return predictions.T
 
     def square_sums(self, x: Tensor, weights: Tensor) -> Tensor:
@@ -113,11 +111,8 @@ class Kernels:
         return len(x) if x in self._kept else self.basis.chunk_rows()
 
     def _features(self, x: Tensor, dtype: torch.dtype) -> Any:
-        return (
-            self._kept[x]
-            if dtype == torch.float64 and x in self._kept
-            else nimble(self.basis.features(x, dtype))
-        )
+        kept = dtype == torch.float64 and x in self._kept
+        return self._kept[x] if kept else nimble(self.basis.features(x, dtype))
 
     def _targets(self, y: Tensor) -> Any:
         """(targets, rows), scaled."""
