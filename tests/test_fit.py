@@ -223,10 +223,11 @@ def test_libraries_have_one_thread_during_a_fit_and_their_own_count_after_it():
     try:
         torch.set_num_threads(2)
         with threadpool_limits(2, "blas"):
-            with pytest.raises(ZeroDivisionError), fitting():
-                during = counts()
-                raise ZeroDivisionError
-            assert (during, counts()) == ({1}, {2})
+            with fitting():
+                assert counts() == {1}
+            with pytest.raises(InputError, match="NaN"):
+                polytorch.fit([1, 2, np.nan], [1, 2, 3], degree=1)
+            assert counts() == {2}
     finally:
         torch.set_num_threads(before)
 
