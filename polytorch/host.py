@@ -19,8 +19,9 @@ CPU = torch.device("cpu")
 
 def to_host(*tensors: Tensor) -> list[Array]:
     """Arrays with these values: views on a CPU, and copies for one wait on a GPU."""
-    if not tensors[-1].is_cpu:
-        tensors = (*map(on_its_way, tensors[:-1]), tensors[-1].cpu())
+    if not (first := tensors[0]).is_cpu:
+        tensors = tuple(map(on_its_way, tensors))
+        torch.cuda.current_stream(first.device).synchronize()
     return list(map(Tensor.numpy, tensors))
 
 

@@ -161,7 +161,7 @@ def pretend_gpu():
         "device": nullcontext,
         "stream": nullcontext,
         "Stream": lambda _device: None,
-        "current_stream": lambda _device: Mock(torch.cuda.streams.Stream),
+        "current_stream": lambda _device: Mock(torch.cuda.streams.Stream, synchronize=gpu._wait),
         "CUDAGraph": lambda: Graph(gpu),
         "graph": Graph.capture,
     }

@@ -93,6 +93,21 @@ def test_float32_passes_never_hide_their_error(trouble, tolerance):
     assert result.gap <= result.gap_estimate <= tolerance
 
 
+@pytest.mark.parametrize(("weight", "unit"), [(1e-41, 1), (1e36, 1), (1, 1e19), (1, 1e-22)])
+def test_sizes_at_the_ends_of_float32s_range(weight, unit):
+    x, y = problems.make(problems.uniform, 0, 150_000, 2)
+    result = polytorch.fit(x, y * unit, 3, sample_weight=np.full(len(y), weight), scaling="none", check=True)
+    assert result.gap <= result.gap_estimate <= 1e-6
+
+
+def test_float32_stops_at_its_floor_on_an_exact_line():
+    for seed in range(40):
+        x = np.random.default_rng(seed).normal(size=1_000)
+        with pytest.warns(polytorch.ConvergenceWarning, match="precision-limited"):
+            result = polytorch.fit(x, 2 * x + 1, degree=1, precision="float32")
+        np.testing.assert_allclose(result.predict(x), 2 * x + 1, atol=1e-5)
+
+
 def test_a_long_curve_takes_one_pass_in_float64(monkeypatch):
     x, y = problems.make(problems.uniform, 0, 2_000_003, 1)
     exact, gradient, passes = polytorch.closed_form(x, y, degree=9), NumbaKernels.gradient, []

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import polytorch
@@ -119,8 +120,21 @@ def test_state_loads_into_a_new_module_whatever_the_scaling_left_out(data):
         Polynomial(inputs=3, degree=2).load_state_dict(model.state_dict())
 
 
+def test_a_module_loads_its_own_state(data, trained):
+    before = trained(data[0])
+    trained.load_state_dict(trained.state_dict())
+    assert torch.equal(trained(data[0]), before)
+
+
+def test_a_new_module_is_on_the_default_device():
+    with torch.device("meta"):
+        model = Polynomial(3, 4)
+    assert {each.device.type for each in model.state_dict().values()} == {"meta"}
+
+
 def test_compile_and_export(data, trained):
     x = data[0]
+    assert_close(make_fx(trained)(x[:7])(x[7:14]), trained(x[7:14]))
     assert_close(torch.compile(trained, fullgraph=True, backend="aot_eager")(x), trained(x))
     program = torch.export.export(trained, (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}])
     assert_close(program.module()(x[:7]), trained(x[:7]))

@@ -124,3 +124,12 @@ def test_with_no_intercept_a_constant_column_takes_its_place(solver):
     result = solver(np.column_stack([np.full(100, 2.0), x]), y + 6, degree=1, intercept=False)
     slope, constant = np.polyfit(x[:, 0], y + 6, 1)
     assert result.coefficients() == pytest.approx({(1, 0): constant / 2, (0, 1): slope})
+
+
+@pytest.mark.parametrize("solver", [polytorch.fit, polytorch.closed_form])
+def test_huber_claims_nothing_where_one_heavy_row_takes_its_threshold_to_zero(solver):
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, 200)
+    y, weight = x + 0.1 * random.standard_normal(200), np.r_[1_000.0, np.ones(199)]
+    with pytest.warns(polytorch.ConvergenceWarning, match="even out any weights"):
+        assert not solver(x, y, degree=2, sample_weight=weight, loss="huber").converged

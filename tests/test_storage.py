@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import warnings
 import weakref
 from dataclasses import fields, replace
 
@@ -13,6 +14,7 @@ import torch
 import polytorch
 from polytorch import InputError
 from polytorch.figures import Figures
+from tests import problems
 
 random = np.random.default_rng(4)
 X = pd.DataFrame(
@@ -137,3 +139,15 @@ def test_a_runs_model_is_neither_replaced_nor_hidden(result, tmp_path):
     assert polytorch.load(loaded.save(tmp_path / "copy")).run is None
     loaded.save(loaded.run, overwrite=True)
     assert polytorch.load(tmp_path).coefficients() == loaded.coefficients()
+
+
+@pytest.mark.filterwarnings("ignore::polytorch.RankWarning")
+@pytest.mark.parametrize("kind", problems.KINDS)
+@pytest.mark.parametrize("solver", [polytorch.fit, polytorch.closed_form])
+def test_a_fit_of_any_kind_of_input_is_saved_with_its_figures(kind, solver, tmp_path):
+    x, y = problems.make(kind, 0, 300, 3)
+    x = np.column_stack([x, x[:, 0] + 1e-3 * x[:, 1] ** 2])  # whitened, and of lower rank
+    with warnings.catch_warnings(action="ignore", category=polytorch.ConvergenceWarning):
+        result = solver(x, y, degree=2)
+    result.save(tmp_path / "model")
+    assert polytorch.load(tmp_path / "model").to_dict() == result.to_dict()

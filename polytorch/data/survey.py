@@ -33,6 +33,7 @@ class Columns(NamedTuple):
 class Survey:
     rows: int
     total_weight: float
+    lightest: float  # of the rows' weights
     inputs: Columns
     targets: Columns
     sample: Sample  # evenly spread over the rows
@@ -58,9 +59,9 @@ def take_survey(data: Dataset, kernels: type[Kernels], sample_size: int, seed: i
     batches = [batch for part in data.workers.gather(own) for batch in part]
     if not batches:
         raise UnusableRows
-    arrays = to_host(*(each for batch in batches for each in (batch.weight, batch.inputs, batch.targets)))
-    lightest, weights = zip(*(each.tolist() for each in arrays[::3]), strict=True)
-    summaries = [np.concatenate(pair, axis=1) for pair in zip(arrays[1::3], arrays[2::3], strict=True)]
+    arrays = to_host(*(each for batch in batches for each in (batch.inputs, batch.targets, batch.weight)))
+    lightest, weights = zip(*(each.tolist() for each in arrays[2::3]), strict=True)
+    summaries = [np.concatenate(pair, axis=1) for pair in zip(arrays[::3], arrays[1::3], strict=True)]
     low, high, linear, square, pivot = summaries[0] if len(batches) == 1 else _merged(summaries, weights)
     total = sum(weights)
     if not (min(lightest) > 0 and math.isfinite(sum(square.tolist(), total))):
@@ -75,6 +76,7 @@ def take_survey(data: Dataset, kernels: type[Kernels], sample_size: int, seed: i
     return Survey(
         sum(batch.rows for batch in batches),
         total,
+        min(lightest),
         Columns._make([values[:inputs] for values in figures]),
         Columns._make([values[inputs:] for values in figures]),
         Sample.join([batch.sample for batch in batches]),

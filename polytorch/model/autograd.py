@@ -8,33 +8,37 @@ from torch.autograd import forward_ad
 
 from polytorch.host import filled
 from polytorch.kernels import choose_kernels
-from polytorch.kernels.basis import Basis
+from polytorch.kernels.basis import Basis, Scales
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 
 FLOATS = (torch.float64, torch.float32)
 
 
-def are_plain_values(x: Tensor, weight: Tensor) -> bool:
-    """Whether kernels may read `x`, as nothing traces it or differentiates with respect to it."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+def are_plain_values(x: Tensor, parameters: tuple[Tensor, Tensor], scales: Scales) -> bool:
+    """Whether kernels may compute the features, as nothing traces them or needs their derivatives."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    if torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
         return False
     return (
         type(x) is Tensor
-        and type(weight) is nn.Parameter
-        and not x.requires_grad
-        and x.dtype in FLOATS
-        and weight.dtype in FLOATS
-        and x.device == weight.device
         and (x.is_cpu or x.is_cuda)
+        and x.dtype in FLOATS
         and forward_ad.unpack_dual(x).tangent is None
+        and not any(each.requires_grad for each in (x, *scales))
+        and all(
+            type(each) is nn.Parameter and each.dtype in FLOATS and each.device == x.device
+            for each in parameters
+        )
     )
 
 
 def scaled_predictions(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """(rows, targets). Many rows go through the fused kernels, and no design is held for the way back."""
     kernels = choose_kernels(x.device, len(x), len(basis.terms))
-    if kernels is Kernels:
+    # Setting kernels up copies from the host, which a CUDA graph cannot record.
+    if kernels is Kernels or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return nn.functional.linear(basis.features(x, weight.dtype)[1:].T, weight, bias)
     zeros, ones = (filled(bias.shape, value, x.device) for value in (0, 1))
     unscaled = Basis(basis.terms, basis.scales._replace(target_center=zeros, target_scale=ones))

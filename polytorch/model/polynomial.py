@@ -13,7 +13,7 @@ from polytorch.data.selection import select_rows
 from polytorch.data.strays import Coverage, cover
 from polytorch.data.survey import Survey
 from polytorch.errors import InputError
-from polytorch.host import CPU, filled
+from polytorch.host import CPU
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis, Scales, features
 from polytorch.kernels.terms import Terms, plan_terms
@@ -53,8 +53,6 @@ class Polynomial(nn.Module):
     `.float()`, so inputs with large offsets keep their resolution.
     """
 
-    weight: nn.Parameter
-    bias: nn.Parameter
     terms: Terms
     _sizes: tuple[int, ...]
     center: Tensor
@@ -83,9 +81,10 @@ class Polynomial(nn.Module):
         limits = asked_limits(self.settings, inputs)
         self.degree = max(limits)
         terms = plan_terms(limits, self.degree, interactions)
-        for name, shape in (("weight", (targets, len(terms) - 1)), ("bias", (targets,))):
-            self._parameters[name] = nn.Parameter(filled(shape, 0, CPU))
-        self._install(terms, power_scales(terms, np.zeros(inputs), np.ones(inputs), targets), False, False)
+        self.weight = nn.Parameter(torch.zeros(targets, len(terms) - 1, dtype=torch.float64))
+        self.bias = nn.Parameter(torch.zeros(targets, dtype=torch.float64))
+        plain = power_scales(terms, np.zeros(inputs), np.ones(inputs), targets)
+        self._hold(terms, plain, flat=False, scaled=False)
 
     @calculating()
     def fit_scaling(self, x: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -107,7 +106,7 @@ class Polynomial(nn.Module):
         if x.dim() == 0 or x.shape[-1] != self.inputs:
             raise InputError(f"the model has {self.inputs} inputs, but x has shape {tuple(x.shape)}")
         rows, weight, scales = x if x.dim() == 2 else x.reshape(-1, self.inputs), self.weight, self.scales
-        if are_plain_values(rows, weight):
+        if are_plain_values(rows, (weight, self.bias), scales):
             scaled = scaled_predictions(Basis(self.terms, scales), rows, weight, self.bias)
         else:
             design = features(rows, scales, self.stages, self._sizes, weight.dtype)
@@ -155,22 +154,23 @@ class Polynomial(nn.Module):
             f"scaling={self.settings.scaling!r}, terms={len(self.terms)}"
         )
 
-    def _install(self, terms: Terms, scales: Scales, flat: bool, scaled: bool = True) -> None:
-        """Take over these terms and scales. The parameters stay the same objects, for their optimiser."""
-        weight, bias = self.weight, self.bias
+    def _install(self, terms: Terms, scales: Scales, flat: bool) -> None:
+        """Take over fitted scales, with weights of zero. An optimiser's parameters stay the same."""
+        self._hold(terms, scales, flat, scaled=True)
+        for parameter, shape in ((self.weight, (self.targets, len(terms) - 1)), (self.bias, (self.targets,))):
+            parameter.data, parameter.grad = parameter.new_zeros(shape), None
+
+    def _hold(self, terms: Terms, scales: Scales, flat: bool, scaled: bool) -> None:
         vars(self).update(terms=terms, _sizes=terms.stages[1])
-        buffers = dict(zip(Scales._fields, scales, strict=True))
+        buffers, device = dict(zip(Scales._fields, scales, strict=True)), self.weight.device
         facts = {"limits": terms.limits, "scaled": scaled, "stages": terms.stages[0]}
         buffers.update({name: torch.from_numpy(np.array(values)) for name, values in facts.items()})
         if flat:
             buffers["target_center"] = scales.target_center[0]
-        if not (weight.is_cpu and scales.center.is_cpu):
-            buffers = {name: values.to(weight.device) for name, values in buffers.items()}
+        if not device == scales.center.device == CPU:
+            buffers = {name: values.to(device) for name, values in buffers.items()}
         self._buffers.update(buffers)
         self._non_persistent_buffers_set.add("stages")
-        if scaled:
-            weight.data, weight.grad = weight.new_zeros(self.targets, len(terms) - 1), None
-            bias.data.zero_()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         exact = {name: getattr(self, name) for name in Scales._fields}

@@ -95,6 +95,8 @@ class Conjugate:
                 return visits[best], None
             precision.plan(reading, reading.distance * rate)
         if precision.kind == "exact":
+            if visits and visits[best].reading.distance < 10 * visits[best].reading.rounding:
+                return visits[best], "precision-limited"  # steps taken from rounding alone have run away
             raise DivergedError(
                 "the loss overflowed; lower degree, or use scaling: orthonormal and precision: auto"
             )

@@ -25,7 +25,7 @@ from polytorch.solvers.factor import (
     require_finite,
     triangle,
 )
-from polytorch.solvers.huber import estimate_threshold
+from polytorch.solvers.huber import estimate_threshold, rests_on_few_rows
 from polytorch.solvers.problem import Problem, Solution
 from polytorch.solvers.products import gram, gram_rows
 from polytorch.threads import thread_count
@@ -69,12 +69,15 @@ def _reweighted(problem: Problem, method: Method, solution: Solution) -> Solutio
         if change < max(ACCURATE, min(max(fit.gap_estimate for fit in fits) - LEAST_GAP, TOLERANCE)):
             break
     gap = 100 * change + max(fit.gap_estimate for fit in fits)
+    status = solution.status if gap <= TOLERANCE else "out of epochs"
+    if rests_on_few_rows(problem, kernels, problem.expand(weights), threshold):
+        status, gap = "precision-limited", math.inf
     return replace(
         solution,
         weights=weights,
         squares=as_array(_gradient(problem, weights, None)[1]),
         gap_estimate=gap,
-        status=solution.status if gap <= TOLERANCE else "out of epochs",
+        status=status,
     )
 
 

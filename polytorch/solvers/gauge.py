@@ -1,5 +1,6 @@
 """The estimate of the gap, and the verdict that rests on it. Every optimiser ends here."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from polytorch.host import as_array, to_host
 from polytorch.solvers.accuracy import Rounding, beyond_precision, gap_unit, rounding_gap
+from polytorch.solvers.huber import rests_on_few_rows
 from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.preconditioner import Preconditioner
 from polytorch.solvers.problem import Solution, Status
@@ -51,7 +53,7 @@ class Gauge:
         error = np.sqrt(np.abs(np.vecdot(gradient.T, step.T)))
         most, unit = error * self._margin, gap_unit(problem, residual)
         bound, growth = most / gap_unit(problem, residual - most), self._rounding(place, unit)
-        distance = float((error / unit).max())
+        distance = float((error / unit).max()) if math.isfinite(sum(loss.tolist())) else math.inf
         return Reading(
             distance, float(bound.max()), rounding_gap(growth, dtype), rounding_gap(growth, torch.float32)
         )
@@ -63,8 +65,11 @@ class Gauge:
         preconditioner, gap = self._preconditioner, reading.gap
         status = "converged" if gap <= self._tolerance else otherwise
         sample, factor = preconditioner.sample, preconditioner.factor
-        if not preconditioner.complete or (
-            sample is not None and beyond_precision(self._problem, factor, sample)
+        problem, kernels, huber = self._problem, self._objective.kernels, self._objective.huber
+        if (
+            not preconditioner.complete
+            or (sample is not None and beyond_precision(problem, factor, sample))
+            or (huber is not None and rests_on_few_rows(problem, kernels, problem.expand(weights), huber))
         ):
             status, gap = "precision-limited", float("inf")
         return Solution(

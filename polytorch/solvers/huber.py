@@ -36,6 +36,16 @@ def estimate_threshold(problem: Problem, kernels: Kernels, weights: Tensor) -> T
     return (median * THRESHOLD_PER_MEDIAN).clamp(min=LEAST_THRESHOLD)
 
 
+def rests_on_few_rows(problem: Problem, kernels: Kernels, weights: Tensor, threshold: Tensor) -> bool:
+    """Whether a few rows hold half of the weight, so that meeting them has made the threshold vanish.
+
+    The loss then has next to no curvature, and a small gradient says nothing of the gap.
+    """
+    rows = problem.survey.sample.rows
+    residual = kernels.evaluate(rows.x, weights).sub_(problem.basis.scaled_targets(rows.y))
+    return int((residual.abs_() <= threshold).sum(0).min()) < min(2 * problem.size, len(rows) / 4)
+
+
 def _weighted_median(values: Tensor, weight: Tensor) -> Tensor:
     """Per column. Whole weights give the median of rows repeated that often."""
     ordered, order = values.T.sort(dim=1)

@@ -26,12 +26,11 @@ class Slope(NamedTuple):
 class Objective:
     def __init__(self, problem: Problem, kernels: Kernels, precision: str = "auto") -> None:
         self.problem, self.kernels = problem, kernels
-        self.final_dtype = torch.float32 if precision == "float32" else torch.float64
-        # For steps far from the optimum. Plain torch gains too little from float32 to bother.
-        compiled = type(kernels) is not Kernels
-        self.rough_dtype = (
-            torch.float32 if precision == "auto" and compiled and not problem.robust else self.final_dtype
-        )
+        # Only compiled kernels gain enough from float32 to take it unasked, for steps far from the optimum.
+        mixed = precision == "auto" and type(kernels) is not Kernels and not problem.robust
+        single = (mixed or precision == "float32") and problem.fits_float32
+        self.rough_dtype = torch.float32 if single else torch.float64
+        self.final_dtype = torch.float64 if mixed else self.rough_dtype
         self.huber: Tensor | None = None  # the threshold, once there is one
         self.kept = (rows := problem.data.whole()) is not None and kernels.keep(rows)
 
@@ -60,7 +59,9 @@ class Objective:
 
     def squares(self, weights: Tensor) -> Tensor:
         """The summed squared residuals, whatever the loss. One pass."""
-        return Objective(self.problem, self.kernels).sums(self.problem.expand(weights), torch.float64)[-1]
+        return _sums(self.problem, self.kernels, self.problem.expand(weights), torch.float64, None, 1, True)[
+            -1
+        ]
 
     def on_sample(self, rows: Rows, weights: Tensor, dtype: torch.dtype = torch.float64) -> Slope:
         """The slope of the squared loss, from weighted rows that stand for all."""

@@ -85,8 +85,8 @@ class Precision:
         """Choose the next pass, which should find a gap of about `expected`."""
         if not self._mixed:
             return
-        tolerance, base = self._tolerance, self._anchor and self._anchor.reading
-        if base and expected < reading.distance:
+        tolerance, base = self._tolerance, None if self._anchor is None else self._anchor.reading
+        if base is not None and expected < reading.distance:
             usable = base.rounding + self._drift * base.bound <= max(tolerance / 3, expected / 10)
             self.kind = "change" if usable else "exact"
         else:

@@ -24,6 +24,8 @@ from polytorch.model.scaling import target_figures
 from polytorch.settings import FitSettings
 from polytorch.solvers.factor import RANK_CUTOFF, Factor, refuse_unfactorable
 
+FLOAT32_RANGE = 1e9
+
 Status = Literal["converged", "precision-limited", "out of epochs", "stopped early"]
 
 
@@ -62,8 +64,16 @@ class Problem:
     @property
     def rank_cutoff(self) -> float:
         """Above the singular values that rounding can fake, in long sums and where whitening cancels."""
-        cancelled = np.abs(self.mixing).sum(1).max(initial=0) * self.basis.terms.degree
+        cancelled = float(np.abs(self.mixing).sum(1).max(initial=0)) * self.basis.terms.degree
         return RANK_CUTOFF * max(1, min(math.sqrt(self.survey.rows) / 20, 10), min(cancelled / 10, 1_000))
+
+    @property
+    def fits_float32(self) -> bool:
+        """Whether the products of row weights and squared residuals stay well within its range."""
+        survey = self.survey
+        spreads = (self.typical_length / survey.total_weight**0.5).tolist()
+        sizes = [survey.lightest, survey.total_weight / survey.rows, *(each**2 for each in spreads if each)]
+        return min(sizes) * FLOAT32_RANGE > 1 and max(sizes) < FLOAT32_RANGE
 
     def residual_length(self, loss: Array, threshold: Array | None = None) -> Array:
         """From a summed loss. Under Huber's, outliers count as no larger than the threshold."""
