@@ -2,7 +2,7 @@
 
 The threads of OpenMP and of BLAS spin between operations. That takes cores from the kernels, makes a fit ten
 times slower on a busy machine, and hangs a forked child. So during a fit torch and NumPy run on the calling
-thread alone, and the parallel work goes to one ordinary pool, on as many threads as torch had.
+thread alone, and the parallel work goes to ordinary pools, on as many threads as torch had.
 """
 
 import ctypes
@@ -75,8 +75,9 @@ def threaded_torch(worthwhile: bool) -> Iterator[None]:
         _swap_torch_threads(*counts)
 
 
-def submit(function: Callable[..., Answer], *arguments: Any) -> Future[Answer]:
-    return _pool().submit(copy_context().run, function, *arguments)
+def assist(function: Callable[[], Answer]) -> Future[Answer]:
+    """Start work beside the caller's own. It waits its turn while the other threads are all busy."""
+    return _pool(max(thread_count() - 1, 1)).submit(copy_context().run, function)
 
 
 def in_parallel(function: Callable[[Item], Answer], items: Iterable[Item]) -> Iterator[Answer]:
@@ -89,7 +90,7 @@ def in_parallel(function: Callable[[Item], Answer], items: Iterable[Item]) -> It
         return
     pending: deque[Future[Answer]] = deque()
     for item in chain(first, items):
-        pending.append(submit(function, item))
+        pending.append(_pool(threads).submit(copy_context().run, function, item))
         if len(pending) > threads:
             yield pending.popleft().result()
     while pending:
@@ -129,8 +130,8 @@ def _libraries(kind: str) -> list[Any]:
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), "polytorch", _swap_torch_threads, (1, 1))
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, "polytorch", _swap_torch_threads, (1, 1))
 
 
 def _after_fork() -> None:

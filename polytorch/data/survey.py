@@ -14,7 +14,7 @@ from polytorch.errors import InputError
 from polytorch.host import Array, to_host
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
-from polytorch.threads import submit, thread_count
+from polytorch.threads import assist, thread_count
 
 MANY_ROWS = 500_000
 SMALLEST_RANGE = 1e-140  # sums of squares must not underflow
@@ -104,7 +104,7 @@ def _survey_batch(
         return Sample(rows) if random is None else Sample(rows).thinned(max(round(count * rate), 1), random)
 
     # Drawing waits on memory row by row, so it costs little beside a pass that streams.
-    drawing = submit(draw) if rows.x.is_cpu and count >= MANY_ROWS and thread_count() > 1 else None
+    drawing = assist(draw) if rows.x.is_cpu and count >= MANY_ROWS and thread_count() > 1 else None
     summaries = kernels.summarise(rows.x, rows.weight), kernels.summarise(rows.y, rows.weight)
     if rows.weight is None:
         weight = torch.from_numpy(np.array([1.0, count]))

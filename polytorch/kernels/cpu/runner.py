@@ -13,7 +13,7 @@ from numba.core import event
 from numpy.typing import DTypeLike, NDArray
 
 from polytorch.kernels.cpu.simd import TILE_BYTES
-from polytorch.threads import submit, thread_count
+from polytorch.threads import assist, thread_count
 
 Array = NDArray[Any]
 
@@ -61,7 +61,7 @@ def run(
             _compiled[key] = kernel.compile(tuple(kinds))
     compiled = _compiled[key]
     threads = min(thread_count(), -(-len(matrices[0]) // size))
-    others = [submit(lambda: compiled(*shared, *scratch())) for _ in range(threads - 1)]
+    others = [assist(lambda: compiled(*shared, *scratch())) for _ in range(threads - 1)]
     compiled(*shared, *own)
     for other in others:
         if not other.cancel():  # a thread that has not woken yet has nothing left to do
