@@ -83,7 +83,8 @@ class Job:
         if small or (source.span <= 4 * SAMPLE_ROWS and source.span * terms <= SMALL_WORK):
             sample_size = source.span
         else:
-            sample_size = max(SAMPLE_ROWS, 10 * terms, min(source.span // 128, 2 * SAMPLE_ROWS))
+            stride = min(max(1_536 // terms, 16), 128)  # the dearer a pass, the more a larger sample saves
+            sample_size = max(SAMPLE_ROWS, 10 * terms, min(source.span // stride, 2 * SAMPLE_ROWS))
         selection = select_rows(
             data, kernels, sample_size, settings.seed, settings.validation, settings.missing
         )

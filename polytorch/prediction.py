@@ -15,6 +15,7 @@ from polytorch.data.source import Source
 from polytorch.errors import ExtrapolationWarning, InputError, warn
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.reference import Kernels
+from polytorch.kernels.rows import Rows
 from polytorch.threads import calculating
 
 if TYPE_CHECKING:
@@ -149,7 +150,7 @@ def _inputs(result: "Result", source: Source, check_range: bool) -> Iterator[Ten
 
 def _straying_columns(x: Tensor, low: np.ndarray, high: np.ndarray, kernels: type[Kernels]) -> list[int]:
     """Found at the speed of memory, so rows within the range pay for no count."""
-    least, most, total, *_ = kernels.summarise(x, None).cpu().numpy()
+    least, most, total, *_ = kernels.summarise(Rows(x, x[:, :0])).cpu().numpy()
     for at in np.flatnonzero(np.isnan(total)):  # a NaN hides the extremes
         least[at], most[at] = map(float, x[:, at].nan_to_num((low[at] + high[at]) / 2).aminmax())
     return np.flatnonzero((least < low) | (most > high)).tolist()

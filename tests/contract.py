@@ -132,9 +132,9 @@ def check_kernels(kernels_class, case, device):
     close(sums[-1], (weight * inside * (2 * abs(residual) - inside)).sum(0))
     assert torch.equal(sums, kernels.gradient(rows, weights, case.arithmetic, huber))
 
-    x = wide(rows.x)
+    x = np.hstack([wide(rows.x), wide(rows.y)])
     offsets = x - x[0]
-    summary = kernels.summarise(rows.x, rows.weight)
+    summary = kernels.summarise(rows)
     close(summary[:2], np.array([x.min(0), x.max(0)]), tolerance=0)
     close(summary[4], x[0], tolerance=0)
     close(summary[2:4], np.array([(weight * offsets).sum(0), (weight * offsets**2).sum(0)]), tolerance=1e-13)
@@ -142,4 +142,4 @@ def check_kernels(kernels_class, case, device):
         spoilt = rows.x.clone()
         spoilt[-1, -1] = bad
         with np.errstate(invalid="ignore"):  # Triton's interpreter computes with NumPy
-            assert not kernels.summarise(spoilt, rows.weight)[2, -1].isfinite()
+            assert not kernels.summarise(Rows(spoilt, rows.y[:, :0], rows.weight))[2, -1].isfinite()

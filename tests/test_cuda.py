@@ -78,7 +78,7 @@ def test_past_2_to_the_31_elements(inputs, degree, triton_kernels):
     expected = (copies - 1) * reference.gradient(rows, weights) + reference.gradient(last, weights)
     error = triton_kernels(basis).gradient(tiled, weights) - expected
     assert error.abs().max() < 1e-11 * expected.abs().max()
-    assert triton_kernels.summarise(tiled.x, None)[1].equal(last.x.amax(0).double())
+    assert triton_kernels.summarise(tiled.untargeted())[1].equal(last.x.amax(0).double())
     if inputs > 1:
         predictions = triton_kernels(basis).evaluate(tiled.x, weights)
         torch.testing.assert_close(predictions[-len(rows) :], reference.evaluate(last.x, weights))

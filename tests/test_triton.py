@@ -62,7 +62,7 @@ def compile_for(architecture, case, monkeypatch):
     monkeypatch.setattr(JITFunction, "run", compile_only)
     basis, rows, weights, huber = make_problem(case, "cpu")
     kernels = TritonKernels(basis)
-    kernels.summarise(rows.x, rows.weight)
+    kernels.summarise(rows)
     kernels.evaluate(rows.x, weights, case.arithmetic)
     kernels.gradient(rows, weights, case.arithmetic, huber)
     return compiled

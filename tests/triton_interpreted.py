@@ -97,7 +97,7 @@ def test_offsets_past_32_bits(method, tmp_path):
     for strides in ((step, 1), (1, step)):
         x = room.as_strided((3, 3), strides).copy_(rows.x)
         torch.testing.assert_close(kernels.gradient(Rows(x, rows.y), weights), expected)
-        assert kernels.summarise(x, None)[1].tolist() == rows.x.amax(0).tolist()
+        assert kernels.summarise(Rows(x, x[:, :0]))[1].tolist() == rows.x.amax(0).tolist()
 
 
 def test_a_whole_fit_reaches_least_squares(monkeypatch):

@@ -47,8 +47,7 @@ class UnusableRows(Exception):
 class _Batch(NamedTuple):
     rows: int
     weight: Tensor  # the lowest and the sum
-    inputs: Tensor  # see `Kernels.summarise`
-    targets: Tensor
+    summary: Tensor  # see `Kernels.summarise`
     sample: Sample
 
 
@@ -59,9 +58,8 @@ def take_survey(data: Dataset, kernels: type[Kernels], sample_size: int, seed: i
     batches = [batch for part in data.workers.gather(own) for batch in part]
     if not batches:
         raise UnusableRows
-    arrays = to_host(*(each for batch in batches for each in (batch.inputs, batch.targets, batch.weight)))
-    lightest, weights = zip(*(each.tolist() for each in arrays[2::3]), strict=True)
-    summaries = [np.concatenate(pair, axis=1) for pair in zip(arrays[::3], arrays[1::3], strict=True)]
+    arrays = to_host(*(each for batch in batches for each in (batch.summary, batch.weight)))
+    summaries, (lightest, weights) = arrays[::2], zip(*(each.tolist() for each in arrays[1::2]), strict=True)
     low, high, linear, square, pivot = summaries[0] if len(batches) == 1 else _merged(summaries, weights)
     total = sum(weights)
     if not (min(lightest) > 0 and math.isfinite(sum(square.tolist(), total))):
@@ -105,9 +103,9 @@ def _survey_batch(
 
     # Drawing waits on memory row by row, so it costs little beside a pass that streams.
     drawing = assist(draw) if rows.x.is_cpu and count >= MANY_ROWS and thread_count() > 1 else None
-    summaries = kernels.summarise(rows.x, rows.weight), kernels.summarise(rows.y, rows.weight)
+    summary = kernels.summarise(rows)
     if rows.weight is None:
         weight = torch.from_numpy(np.array([1.0, count]))
     else:
         weight = torch.stack([rows.weight.min(), rows.weight.sum()])
-    return _Batch(count, weight, *summaries, drawing.result() if drawing else draw())
+    return _Batch(count, weight, summary, drawing.result() if drawing else draw())

@@ -41,26 +41,29 @@ class Kernels:
 
     @staticmethod
     @np.errstate(all="ignore")
-    def summarise(values: Tensor, weight: Tensor | None) -> Tensor:
-        """(5, columns): minimum, maximum, Σ weight·(value - pivot), Σ weight·(value - pivot)² and the pivot.
+    def summarise(rows: Rows) -> Tensor:
+        """(5, inputs + targets): each column's minimum, maximum, Σ weight·d, Σ weight·d² and pivot.
 
-        The pivot is the first row, so that no sum of squares cancels. A NaN or an infinity in a column makes
-        its sums non-finite.
+        d is a value less the pivot, which is the first row, so that no sum of squares cancels. A NaN or an
+        infinity in a column makes its sums non-finite.
         """
-        table = nimble(values)
-        xp, (rows, columns) = library(table), table.shape
-        size = max((2**15 if values.is_cpu else 2**25) // columns, 256)
-        parts = xp.empty((5, -(-rows // size), columns), dtype=xp.float64, device=table.device)
-        parts[4] = table[0]
-        for part, start in enumerate(range(0, rows, size)):
-            chunk = table[start : start + size].T
-            chunk = np.ascontiguousarray(chunk, np.float64) if xp is np else chunk.double()
+        x, y = nimble(rows.x).T, nimble(rows.y).T
+        xp, count, columns = library(x), len(rows), len(x) + len(y)
+        size = min(max((2**15 if rows.x.is_cpu else 2**25) // columns, 256), count)
+        parts = xp.empty((5, -(-count // size), columns), dtype=xp.float64, device=x.device)
+        table = xp.empty((columns, size), dtype=xp.float64, device=x.device)
+        for part, start in enumerate(range(0, count, size)):
+            chunk, span = table[:, : count - start], slice(start, start + size)
+            chunk[: len(x)], chunk[len(x) :] = x[:, span], y[:, span]
+            if not part:
+                parts[4] = chunk[:, 0]
             low, high, linear, square, pivot = parts[:, part]
-            low[:], high[:], offsets = xp.amin(chunk, 1), xp.amax(chunk, 1), chunk - pivot[:, None]
-            weighted = offsets if weight is None else offsets * nimble(weight)[start : start + size]
-            linear[:], square[:] = weighted.sum(1), dots(weighted, offsets)
-        summary = parts[:, 0] if rows <= size else merge_summaries(parts[:4], parts[4, 0])
-        return to_device(summary, values.device)
+            low[:], high[:] = xp.amin(chunk, 1), xp.amax(chunk, 1)
+            chunk -= pivot[:, None]
+            weighted = chunk if rows.weight is None else chunk * nimble(rows.weight)[span]
+            linear[:], square[:] = weighted.sum(1), dots(weighted, chunk)
+        summary = parts[:, 0] if count == size else merge_summaries(parts[:4], parts[4, 0])
+        return to_device(summary, rows.x.device)
 
     @np.errstate(all="ignore")
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:

@@ -52,7 +52,7 @@ def fit_scales(
         u = beside(u, mixing) @ u
     elif len(terms) > FEW_TERMS and len(weight) < len(coverage.bulk):
         # Descent may get no other preconditioner, and then more rows here save passes.
-        u, weight = _standardised(coverage.sample(SAMPLE_ROWS, seed), center, scale)
+        u, weight = _standardised(coverage.sample(2 * SAMPLE_ROWS, seed), center, scale)
     return _scales(center, scale, mixing, *_recurrence(u, weight, terms.limits), *targets)
 
 

@@ -27,6 +27,7 @@ from polytorch.solvers.robust import huber_points
 MAX_REDRAWS = 2
 STALL_STEPS = 5  # without a better gradient, after which rounding is all that is left
 WARM_UP_STEPS = 5
+FACTOR_ERROR = 1e-6  # in float32, per square of the condition number
 OUTLYING = 1e15  # times the targets' typical spread
 HEAD = 0.25  # the share of the rows in the last batch before all of them
 
@@ -127,13 +128,18 @@ class Conjugate:
             rows = Rows(rows.x, rows.y.double().clamp(middle - reach, middle + reach), rows.weight)
         slope_at = partial(self._objective.on_sample, rows, dtype=self._precision.dtype)
         noise = self._noise(len(sample))
-        for point in islice(
-            conjugate_points(slope_at, weights, self.preconditioner.factor.solve), WARM_UP_STEPS
-        ):
-            if (reading := self._visit(point, gauge, len(sample))).distance < noise:
+        factor = self.preconditioner.factor
+        for point in islice(conjugate_points(slope_at, weights, factor.solve), WARM_UP_STEPS):
+            reading, reached = self._visit(point, gauge, len(sample)), point.weights
+            if reading.distance < noise:
+                break
+            # The sample's own factor steps to its optimum, but for an error that may be too small to measure.
+            error, left = factor.condition**2 * FACTOR_ERROR, 1 - reading.distance**2
+            if sample is self.preconditioner.sample and error**2 < left * noise**2:
+                reached = point.weights - point.newton
                 break
         self._precision.plan(reading, noise)
-        return point.weights if math.isfinite(reading.distance) else weights
+        return reached if math.isfinite(reading.distance) else weights
 
     def _on_head(self, weights: Tensor, gauge: Gauge, noise: float) -> Tensor:
         slope = self._objective.on_head(weights, HEAD, self._precision.dtype)

@@ -38,16 +38,17 @@ class NumbaKernels(Kernels):
 
     @staticmethod
     @np.errstate(all="ignore")
-    def summarise(values: Tensor, weight: Tensor | None) -> Tensor:
-        rows, columns = values.shape
-        if rows < TILE_ROWS:
-            return Kernels.summarise(values, weight)
-        size, chunks = chunking(rows, 4 * columns, max(64 // columns, 16))
+    def summarise(rows: Rows) -> Tensor:
+        if len(rows) < TILE_ROWS:
+            return Kernels.summarise(rows)
+        x, y, _ = matrices = _matrices(rows)
+        pivot = np.concatenate([x[0], y[0]], dtype=np.float64)
+        columns = len(pivot)
+        size, chunks = chunking(len(rows), 4 * columns, max(128 // columns, 16))
         out = aligned((chunks, 4, columns, REGISTER_BYTES // 8), np.float64, 0)
         out[:, 0], out[:, 1] = np.inf, -np.inf
-        matrices = (values.numpy(), _column(weight))
-        pivot = matrices[0][0].astype(np.float64)
-        arguments = (pivot, _identity(columns), out.reshape(chunks, 4 * columns, -1))
+        readers = _as_they_are(0, x.shape[1], columns), _as_they_are(x.shape[1], columns, columns)
+        arguments = (pivot, readers, out.reshape(chunks, 4 * columns, -1))
         run(tiles.summarise, matrices, arguments, size, lambda: (_table(columns + 2, torch.float64),))
         return torch.from_numpy(merge_summaries(out.transpose(1, 0, 3, 2).reshape(4, -1, columns), pivot))
 
@@ -82,7 +83,7 @@ class NumbaKernels(Kernels):
         cells = targets * (1 + layout.cell_count)  # each target's loss, then its strips
         size, chunks = chunking(len(rows), cells + 8, SUMS_BYTES // (8 * cells))
         out, sums = np.empty((chunks, cells)), np.empty((terms + 1, targets))
-        matrices = (rows.x.numpy(), rows.y.numpy(), _column(rows.weight))
+        matrices = _matrices(rows)
 
         def lane_sums() -> Array:
             return aligned((cells, REGISTER_BYTES // kind.itemsize), kind, 0)
@@ -148,9 +149,14 @@ class NumbaKernels(Kernels):
 
 
 @lru_cache(maxsize=8)
-def _identity(columns: int) -> tuple[Array, Array, Array]:
-    """The centres, scales and slots that read each column as it is."""
-    return padded(np.zeros(columns), 0.0), padded(np.ones(columns), 0.0), padded(np.arange(columns), columns)
+def _as_they_are(start: int, stop: int, spare: int) -> tuple[Array, Array, Array]:
+    """The centres, scales and slots that read some columns unchanged into these slots."""
+    slots = np.arange(start, stop)
+    return padded(np.zeros(len(slots)), 0.0), padded(np.ones(len(slots)), 0.0), padded(slots, spare)
+
+
+def _matrices(rows: Rows) -> tuple[Array, Array, Array]:
+    return rows.x.numpy(), rows.y.numpy(), _column(rows.weight)
 
 
 def _output(count: int, rows: int, kind: DTypeLike) -> Array:

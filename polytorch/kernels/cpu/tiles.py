@@ -253,10 +253,11 @@ def curve_gradient(
 
 @kernel
 def summarise(
-    values: Array,
+    x: Array,
+    y: Array,
     weight: Array,
     pivot: Array,
-    identity: tuple[Array, Array, Array],
+    readers: tuple[tuple[Array, Array, Array], ...],
     out: Array,
     size: int,
     counter: Array,
@@ -264,16 +265,17 @@ def summarise(
 ) -> None:
     """`out` is (chunks, 4 * columns, lanes): each lane keeps its own minimum, maximum and two sums."""
     columns, weight_slot = len(pivot), len(table) - 1
-    center, scale, slots = identity
+    (x_center, x_scale, x_slots), (y_center, y_scale, y_slots) = readers
     while True:
-        first, stop = _claim_rows(counter, size, len(values))
+        first, stop = _claim_rows(counter, size, len(x))
         if first >= stop:
             return
         summary = out[first // size]
         for row in range(first, stop, lanes(table)):
-            start = _whole_tile(row, len(values), table)
+            start = _whole_tile(row, len(x), table)
             _read_weights(weight, start, row - start, table, weight_slot)
-            read_columns(values, start, center, scale, table, slots)
+            read_columns(x, start, x_center, x_scale, table, x_slots)
+            read_columns(y, start, y_center, y_scale, table, y_slots)
             for column in range(columns):
                 value = load(table, column)
                 keep_lowest(summary, column, value)

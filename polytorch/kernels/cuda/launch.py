@@ -49,26 +49,8 @@ class TritonKernels(Kernels):
             self._method = Staircase(basis, powers)
 
     @staticmethod
-    def summarise(values: Tensor, weight: Tensor | None) -> Tensor:
-        (rows, columns), pivot = values.shape, values[0].double()
-        across = min(1 << (columns - 1).bit_length(), 32)
-        down, groups = 1024 // across, _count(columns, across)
-        span = _span(rows * groups, down, 2**30)
-        out = pivot.new_empty(4, _count(rows, span), columns)
-        with torch.cuda.device_of(values):
-            common.summarise[out.shape[1], groups](
-                *_strided(values),
-                *_column(weight),
-                rows,
-                span,
-                columns,
-                pivot.contiguous(),
-                out,
-                down,
-                across,
-                enable_fp_fusion=True,
-            )
-        return merge_summaries(out, pivot)
+    def summarise(rows: Rows) -> Tensor:
+        return torch.cat([_summary(each, rows.weight) for each in (rows.x, rows.y) if each.shape[1]], dim=1)
 
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         if (method := self._method) is None:
@@ -249,6 +231,28 @@ class Staircase(Method):
             table, self._slots, rows, len(cells), *self._blocks, cells, out, enable_fp_fusion=True
         )
         return out.sum(0) if shares > 1 else out[0]
+
+
+def _summary(values: Tensor, weight: Tensor | None) -> Tensor:
+    (rows, columns), pivot = values.shape, values[0].double()
+    across = min(1 << (columns - 1).bit_length(), 32)
+    down, groups = 1024 // across, _count(columns, across)
+    span = _span(rows * groups, down, 2**30)
+    out = pivot.new_empty(4, _count(rows, span), columns)
+    with torch.cuda.device_of(values):
+        common.summarise[out.shape[1], groups](
+            *_strided(values),
+            *_column(weight),
+            rows,
+            span,
+            columns,
+            pivot.contiguous(),
+            out,
+            down,
+            across,
+            enable_fp_fusion=True,
+        )
+    return merge_summaries(out, pivot)
 
 
 def _strided(matrix: Tensor) -> tuple[Any, ...]:
