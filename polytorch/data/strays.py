@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from polytorch.data.sampling import PrioritySampler, Sample, even_positions
+from polytorch.data.sampling import PrioritySampler, Sample
 from polytorch.data.selection import Part
 from polytorch.host import Array, as_array, beside, library, nimble, to_device
-from polytorch.kernels.rows import take
 
 ROUGH_ROWS = 4_096  # no sample is ever thinner than this, so up to here none misses a row
-GLIMPSE_ROWS = 512
+GLIMPSE_STEP = 7  # through those, for a first look at each input
 STRAY_ROWS = 8_192
 SCAN_VALUES = 2**19
 # A value strays when it lies this many widths of the central 90% beyond it: 6.6 deviations, if normal.
@@ -24,6 +23,7 @@ class Coverage:
 
     bulk: Sample
     strays: Sample | None
+    rough: Sample  # an even sample of all rows, of at most `ROUGH_ROWS`
     median: Array
     width: Array  # of the central values; positive
     levels: dict[int, Array]  # the distinct values of the inputs that have no more of them than asked
@@ -37,8 +37,8 @@ class Coverage:
 
     def sample(self, size: int, seed: int | np.random.Generator) -> Sample:
         """At most `size` rows. Strays take up to a quarter of them."""
-        if self.strays is None and len(self.bulk) <= size:
-            return self.bulk
+        if self.strays is None and (len(self.bulk) <= size or size == ROUGH_ROWS):
+            return self.rough if size == ROUGH_ROWS else self.bulk
         random = np.random.default_rng(seed)
         if self.strays is None:
             return self.bulk.thinned(size, random)
@@ -53,10 +53,10 @@ class Coverage:
 def cover(part: Part, degree: int, seed: int) -> Coverage:
     """Find the strays, and the inputs with at most `degree` distinct values. Plain data need no pass."""
     sample, inputs = part.survey.sample, part.survey.inputs
-    x = sample.rows.x
-    if len(x) > ROUGH_ROWS:
-        x = take(x, even_positions(len(x), GLIMPSE_ROWS, np.random.default_rng(seed)).to(x.device))
-    glimpse = np.array(as_array(x).T, np.float64, order="C")
+    rough = sample if len(sample) <= ROUGH_ROWS else sample.thinned(ROUGH_ROWS, np.random.default_rng(seed))
+    glimpse = np.array(
+        as_array(rough.rows.x)[:: 1 if rough is sample else GLIMPSE_STEP].T, np.float64, order="C"
+    )
     glimpse.sort()
     count = glimpse.shape[1]
     low, median, high = glimpse[:, count // 20], glimpse[:, count // 2], glimpse[:, -1 - count // 20]
@@ -67,7 +67,7 @@ def cover(part: Part, degree: int, seed: int) -> Coverage:
         width = np.where(
             central > 0, central, np.where(inputs.high > inputs.low, inputs.high - inputs.low, 1)
         )
-    plain = Coverage(sample, None, median.copy(), width, known)
+    plain = Coverage(sample, None, rough, median.copy(), width, known)
     if count == part.survey.rows:
         return plain
     floor, ceiling = low - REACH * central, high + REACH * central

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.data.strays import ROUGH_ROWS
 from polytorch.host import dots, nimble, to_device, to_host
 from polytorch.solvers.factor import Factor
 from polytorch.solvers.gauge import Reading
@@ -20,7 +21,6 @@ from polytorch.solvers.preconditioner import Preconditioner
 
 Kind = Literal["rough", "exact", "change"]
 
-TRIAL_ROWS = 2_048
 USUAL_ERROR = 1e-6  # of float32 in that trial; `Reading.rough_rounding` allows for this much
 SUM_ERROR = 1e-5  # of a thousand like values added up in float32, which is about the most that a kernel adds
 
@@ -101,7 +101,7 @@ def _float32_error(objective: Objective, factor: Factor) -> float:
     No formula would do: it grows with fine clusters, an unstable recurrence and values that underflow.
     """
     problem = objective.problem
-    rows = problem.coverage.sample(TRIAL_ROWS, 0).weighted
+    rows = problem.coverage.sample(ROUGH_ROWS, 0).weighted
     direction = factor.from_whitened(
         to_device(np.sin(np.arange(1.0, factor.rank + 1)[:, None] ** 2), problem.device)
     )
