@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from polytorch.data.arrays import as_source
+from polytorch.data.guessing import WrongGuess
 from polytorch.data.source import Source
 from polytorch.data.transfer import explaining_memory
 from polytorch.errors import InputError
@@ -50,6 +51,9 @@ def fit(
     parsed = _parse(degree, settings, model)
     source = as_source(x, y, sample_weight, log=log)
     if log_dir is None:
+        if model is None:  # nothing is logged or changed in place, so the fit is free to start again
+            with fitting(), suppress(WrongGuess):
+                return train(Job.survey(source, parsed, guessing=True).with_degree())
         return fit_source(source, parsed, Logger(), model)
     from polytorch.report.tensorboard import TensorBoardLogger
 

@@ -7,6 +7,7 @@ import torch
 
 from polytorch.analysis.degree import DegreeSearch, highest_degree, search_degrees
 from polytorch.data.dataset import Dataset, Progress
+from polytorch.data.guessing import guess
 from polytorch.data.selection import SAMPLE_ROWS, Selection, select_rows
 from polytorch.data.source import Source
 from polytorch.data.strays import Coverage, cover
@@ -20,6 +21,9 @@ from polytorch.settings import FitSettings
 from polytorch.solvers.preconditioner import all_rows_limit
 from polytorch.solvers.problem import Problem
 
+# These settings need all of the true survey, or need it early. A guess is made only where they are as here.
+GUESSABLE = {"optimizer": "conjugate", "loss": "mse", "l2": 0, "precision": "auto", "scaling": "orthonormal"}
+GUESSABLE |= {"intercept": True, "validation": 0, "check": False}
 GPU_WORK = 2e8  # rows × terms from which a GPU repays the copy to it
 
 
@@ -40,6 +44,11 @@ def choose_device(name: str, source_device: torch.device, work: float) -> torch.
     return (
         source_device if source_device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
     )
+
+
+def _guessable(data: Dataset, settings: FitSettings) -> bool:
+    plain = (rows := data.whole()) is not None and rows.weight is None
+    return plain and all(getattr(settings, name) == value for name, value in GUESSABLE.items())
 
 
 @dataclass(frozen=True)
@@ -66,8 +75,12 @@ class Job:
         settings: FitSettings,
         progress: Progress | None = None,
         workers: Workers | None = None,
+        guessing: bool = False,
     ) -> "Job":
-        """Every worker runs this, so none of its branches may depend on how a processor rounds."""
+        """Every worker runs this, so none of its branches may depend on how a processor rounds.
+
+        With `guessing`, a long curve's survey may be a guess, and training may then raise `WrongGuess`.
+        """
         started = time.perf_counter()
         inputs, search = len(source.schema.inputs), settings.degree == "auto"
         if search:
@@ -85,10 +98,18 @@ class Job:
         else:
             stride = min(max(1_536 // terms, 16), 128)  # the dearer a pass, the more a larger sample saves
             sample_size = max(SAMPLE_ROWS, 10 * terms, min(source.span // stride, 2 * SAMPLE_ROWS))
-        selection = select_rows(
-            data, kernels, sample_size, settings.seed, settings.validation, settings.missing
+        guessing = (
+            guessing
+            and not search
+            and kernels.unrolls(source.span, inputs, len(source.schema.targets), terms)
         )
-        coverage = cover(selection.training, max(limits), settings.seed)
+        if guessing and _guessable(data, settings):
+            selection, coverage = guess(data, kernels, sample_size, max(limits), settings.seed)
+        else:
+            selection = select_rows(
+                data, kernels, sample_size, settings.seed, settings.validation, settings.missing
+            )
+            coverage = cover(selection.training, max(limits), settings.seed)
         return cls(
             source, settings, kernels, selection, coverage, search, seconds=time.perf_counter() - started
         )

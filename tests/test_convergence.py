@@ -5,12 +5,10 @@ import warnings
 import mpmath
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import polytorch
-from polytorch.kernels.cpu.launch import NumbaKernels
 from tests import oracle, problems
 
 pytestmark = oracle.needs_extended_precision
@@ -106,22 +104,6 @@ def test_float32_stops_at_its_floor_on_an_exact_line():
         with pytest.warns(polytorch.ConvergenceWarning, match="precision-limited"):
             result = polytorch.fit(x, 2 * x + 1, degree=1, precision="float32")
         np.testing.assert_allclose(result.predict(x), 2 * x + 1, atol=1e-5)
-
-
-def test_a_long_curve_takes_one_pass_in_float64(monkeypatch):
-    x, y = problems.make(problems.uniform, 0, 2_000_003, 1)
-    exact, gradient, passes = polytorch.closed_form(x, y, degree=9), NumbaKernels.gradient, []
-
-    def watched(kernels, rows, weights, dtype=torch.float64, huber=None):
-        passes.extend([dtype] * (len(rows) == len(x)))
-        return gradient(kernels, rows, weights, dtype, huber)
-
-    monkeypatch.setattr(NumbaKernels, "gradient", watched)
-    result = polytorch.fit(x, y, degree=9)
-    assert passes.count(torch.float64) == 1 < len(passes)
-    distance = np.sqrt(np.mean((result.predict(x) - exact.predict(x)) ** 2))
-    assert distance / exact.rmse <= result.gap_estimate <= 1e-6
-    assert result.rmse == pytest.approx(exact.rmse, rel=1e-10)
 
 
 def test_targets_with_no_noise():

@@ -20,7 +20,7 @@ def test_contract(kernels, case):
 @pytest.mark.parametrize("arithmetic", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("degree", "layout", "condition"), [(9, "rows", 1e3), (5, "strided", 0)])
 def test_the_unrolled_curve(monkeypatch, arithmetic, degree, layout, condition):
-    monkeypatch.setattr("polytorch.kernels.cpu.unrolled.MOST_CONDITION", condition)
+    monkeypatch.setattr("polytorch.kernels.cpu.curve.MOST_CONDITION", condition)
     monkeypatch.setattr("polytorch.kernels.cpu.launch.UNROLLED_DEGREES", [degree])
     monkeypatch.setattr("polytorch.kernels.cpu.launch.UNROLLED_ROWS", 0)
     monkeypatch.setattr("polytorch.kernels.cpu.tiles.gradient", None)

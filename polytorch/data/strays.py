@@ -26,10 +26,16 @@ class Coverage:
     rough: Sample  # an even sample of all rows, of at most `ROUGH_ROWS`
     median: Array
     width: Array  # of the central values; positive
+    floor: Array  # beyond these two, a value strays
+    ceiling: Array
     levels: dict[int, Array]  # the distinct values of the inputs that have no more of them than asked
 
     def whole(self) -> Sample:
         return self.bulk if self.strays is None else Sample.join([self.bulk, self.strays])
+
+    def spans(self, low: Array, high: Array) -> bool:
+        """Whether no value in this range would stray."""
+        return bool((low >= self.floor).all() and (high <= self.ceiling).all())
 
     def distances(self, x: Tensor) -> Tensor:
         """(rows,): how many widths from the median each row's furthest value lies."""
@@ -67,30 +73,25 @@ def cover(part: Part, degree: int, seed: int) -> Coverage:
         width = np.where(
             central > 0, central, np.where(inputs.high > inputs.low, inputs.high - inputs.low, 1)
         )
-    plain = Coverage(sample, None, rough, median.copy(), width, known)
-    if count == part.survey.rows:
-        return plain
     floor, ceiling = low - REACH * central, high + REACH * central
-    tailed = np.flatnonzero((inputs.low < floor) | (inputs.high > ceiling)).tolist()
-    if not tailed and not known:
+    plain = Coverage(sample, None, rough, median.copy(), width, floor, ceiling, known)
+    if count == part.survey.rows or (not known and plain.spans(inputs.low, inputs.high)):
         return plain
-    return _with_strays(
-        part, plain, {column: (floor[column], ceiling[column]) for column in tailed}, degree, seed
-    )
+    return _with_strays(part, plain, degree, seed)
 
 
-def _with_strays(
-    part: Part, plain: Coverage, limits: dict[int, tuple[float, float]], degree: int, seed: int
-) -> Coverage:
-    """One pass, for the rows beyond these limits or at a level that `plain` has not seen."""
+def _with_strays(part: Part, plain: Coverage, degree: int, seed: int) -> Coverage:
+    """One pass, for the rows that lie far out or at a level that `plain` has not seen."""
+    inputs = part.survey.inputs
+    tailed = np.flatnonzero((inputs.low < plain.floor) | (inputs.high > plain.ceiling)).tolist()
     data, sample, levels = part.data, plain.bulk, dict(plain.levels)
 
     def straying(x: Tensor) -> Tensor:
         values = nimble(x.double())
         xp = library(values)
         mask = xp.zeros(len(values), dtype=xp.bool, device=values.device)
-        for column, (floor, ceiling) in limits.items():
-            mask |= (values[:, column] < floor) | (values[:, column] > ceiling)
+        for column in tailed:
+            mask |= (values[:, column] < plain.floor[column]) | (values[:, column] > plain.ceiling[column])
         for column, seen in plain.levels.items():
             new = ~xp.isin(values[:, column], beside(values, seen))
             mask |= new

@@ -38,6 +38,7 @@ class Survey:
     targets: Columns
     sample: Sample  # evenly spread over the rows
     own_rows: int  # in this worker's share
+    guessed: bool = False  # the columns' figures are the sample's, and no other row has been checked
 
 
 class UnusableRows(Exception):

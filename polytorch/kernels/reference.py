@@ -1,7 +1,7 @@
 """The kernel interface, and its plain form in array operations: the reference, and the path for few rows."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,15 @@ from polytorch.kernels.basis import Basis
 from polytorch.kernels.rows import Rows
 
 KEPT_VALUES = 2**21  # the most features to keep between passes: 16 MB
+
+
+class Extent(NamedTuple):
+    """Of a curve's rows: the range of the input, and the mean and deviation of the target."""
+
+    low: float
+    high: float
+    mean: float
+    deviation: float
 
 
 class Kernels:
@@ -104,6 +113,18 @@ class Kernels:
             sums[:-1] += features @ xp.asarray(pull.T, dtype=features.dtype)
             sums[-1] += dots(pull, xp.asarray(lever, dtype=pull.dtype))
         return to_device(sums, self.basis.device)
+
+    @staticmethod
+    def unrolls(rows: int, inputs: int, targets: int, terms: int) -> bool:
+        """Whether such a model has a loop of its own, in which `gradient_and_extent` is one pass."""
+        return False
+
+    def gradient_and_extent(self, rows: Rows, weights: Tensor) -> tuple[Tensor, Extent]:
+        """For the unweighted rows of a curve."""
+        (low, _), (high, _), (_, linear), (_, square), (_, pivot) = self.summarise(rows).tolist()
+        offset = linear / len(rows)
+        deviation = math.sqrt(max(square / len(rows) - offset**2, 0))
+        return self.gradient(rows, weights), Extent(low, high, pivot + offset, deviation)
 
     def design(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Tensor:
         """(terms, rows): the features of a few rows times the roots of their weights. Not to be changed."""

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from polytorch.host import filled
+from polytorch.threads import assist, thread_count
+
+SHARED_ROWS = 32_768
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +32,12 @@ class Rows:
 
     def take(self, index: Tensor) -> "Rows":
         """A copy of the rows numbered in `index`."""
-        return self.map(partial(take, index=index))
+        if not (index.is_cpu and len(index) >= SHARED_ROWS and thread_count() > 1):
+            return self.map(partial(take, index=index))
+        y = assist(partial(take, self.y, index))  # each waits on memory row by row
+        return Rows(
+            take(self.x, index), y.result(), None if self.weight is None else take(self.weight, index)
+        )
 
     def where(self, mask: Tensor) -> "Rows":
         """A copy of the rows where `mask` is true."""

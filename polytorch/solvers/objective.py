@@ -1,5 +1,6 @@
 """The problem as descent sees it: gradients from the fastest kernels at hand."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from polytorch.data.guessing import WrongGuess, confirmed
 from polytorch.data.passes import whole_pass
 from polytorch.host import filled, nimble, to_device
 from polytorch.kernels.reference import Kernels
@@ -56,6 +58,16 @@ class Objective:
     def sums(self, weights: Tensor, dtype: torch.dtype, targeted: bool = True) -> Tensor:
         """The kernels' sums over all rows, for the model's weights; unless `targeted`, as if y were zero."""
         return _sums(self.problem, self.kernels, weights, dtype, self.huber, 1, targeted)
+
+    def sums_confirming_survey(self, weights: Tensor) -> Tensor:
+        """`sums` in float64, in the pass that a guessed survey is waiting for."""
+        problem = self.problem
+        self._count(rows := problem.data.read(0, problem.survey.rows))
+        sums, extent = self.kernels.gradient_and_extent(rows, weights)
+        if not math.isfinite(float(sums[-1])):
+            raise WrongGuess
+        problem.take_up(confirmed(problem.survey, problem.coverage, extent))
+        return sums
 
     def squares(self, weights: Tensor) -> Tensor:
         """The summed squared residuals, whatever the loss. One pass."""

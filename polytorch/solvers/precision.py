@@ -58,7 +58,10 @@ class Precision:
         """One pass."""
         objective, model_weights = self._objective, self._objective.problem.expand(weights)
         if self.kind != "change":
-            whole = objective.sums(model_weights, self.dtype)
+            if objective.problem.survey.guessed:
+                self.kind, whole = "exact", objective.sums_confirming_survey(model_weights)
+            else:
+                whole = objective.sums(model_weights, self.dtype)
             if self._mixed and self.kind == "exact":
                 self._anchor = _Anchor(nimble(model_weights), nimble(whole))
             return objective.slope(whole, weights)

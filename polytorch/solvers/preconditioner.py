@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.data.guessing import WrongGuess
 from polytorch.data.passes import whole_pass
 from polytorch.data.sampling import PrioritySampler, Sample
 from polytorch.host import nimble
@@ -167,6 +168,8 @@ class Preconditioning:
 
     def _scan(self, leverage_of: Callable[[Rows], Tensor]) -> tuple[float, Sample]:
         """One pass: the sum of all rows' leverages, and a sample drawn by them."""
+        if self._problem.survey.guessed:
+            raise WrongGuess
         return _scan(self._problem, leverage_of, self._size, int(self._random.integers(2**62)))
 
     def _sketched_leverage(self, factor: Factor, sketches: int = SKETCHES) -> Callable[[Rows], Tensor]:

@@ -37,7 +37,7 @@ class Problem:
     ) -> None:
         intercept, l2 = settings.intercept, settings.l2
         self.robust = settings.loss == "huber"
-        self.data, self.survey, self.coverage, self.basis = data, survey, coverage, basis
+        self.data, self.coverage, self.basis = data, coverage, basis
         self.device = basis.device
         self.size = len(basis.terms) - (not intercept)
         self.targets = len(survey.targets.mean)
@@ -45,21 +45,24 @@ class Problem:
             raise InputError("with no intercept there is no term to fit: the degree or every input is zero")
 
         self.target_scale, self.mixing = to_host(basis.scales.target_scale, basis.scales.mixing)
-
-        def squares(robust: bool) -> Array:
-            return (
-                target_figures(survey, intercept, robust)[1] / self.target_scale
-            ) ** 2 * survey.total_weight
-
-        # The loss of a model with no inputs, in scaled units; and the same but for any outliers.
-        self.total_squares = squares(robust=False)
-        typical = squares(robust=True) if self.robust else self.total_squares
-        if settings.scaling == "none":  # a constant target has no spread to measure rounding against
-            typical = np.where(typical > 0, typical, survey.targets.mean**2 * survey.total_weight)
-        self.typical_length = np.sqrt(typical)
+        self._settings = settings
+        self.take_up(survey)
         self._tie = None if intercept else self._tie_to_origin(nested=settings.degree == "auto")
         # (size, rows): rows to append to the design, with targets of zero.
         self.penalty = self._penalty_rows(l2) if l2 else None
+
+    def take_up(self, survey: Survey) -> None:
+        """From it follows the loss of a model with no inputs, in scaled units, with and without outliers."""
+
+        def squares(robust: bool) -> Array:
+            spread = target_figures(survey, self._settings.intercept, robust)[1]
+            return (spread / self.target_scale) ** 2 * survey.total_weight
+
+        self.survey, self.total_squares = survey, squares(robust=False)
+        typical = squares(robust=True) if self.robust else self.total_squares
+        if self._settings.scaling == "none":  # a constant target has no spread to measure rounding against
+            typical = np.where(typical > 0, typical, survey.targets.mean**2 * survey.total_weight)
+        self.typical_length = np.sqrt(typical)
 
     @property
     def rank_cutoff(self) -> float:

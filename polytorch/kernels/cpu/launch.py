@@ -10,11 +10,11 @@ from torch import Tensor
 
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.cpu import tiles
+from polytorch.kernels.cpu.curve import Curve
 from polytorch.kernels.cpu.layout import Numbers, gather_numbers, lay_out, padded
 from polytorch.kernels.cpu.runner import SUMS_BYTES, Array, aligned, chunking, run
 from polytorch.kernels.cpu.simd import REGISTER_BYTES, TILE_BYTES
-from polytorch.kernels.cpu.unrolled import strided_basis
-from polytorch.kernels.reference import Kernels, merge_summaries
+from polytorch.kernels.reference import Extent, Kernels, merge_summaries
 from polytorch.kernels.rows import Rows
 
 TILE_ROWS = TILE_BYTES // 4  # kernels need one whole tile, in either precision
@@ -80,46 +80,33 @@ class NumbaKernels(Kernels):
             return super().gradient(rows, weights, dtype, huber)
         layout, kind, factors = self._layout, NUMPY_DTYPE[dtype], weights.numpy()
         terms, targets = factors.shape
+        if huber is None and self.unrolls(len(rows), self.basis.terms.inputs, targets, terms):
+            return torch.from_numpy(self._curve.gradient(_matrices(rows), factors, kind))
         cells = targets * (1 + layout.cell_count)  # each target's loss, then its strips
         size, chunks = chunking(len(rows), cells + 8, SUMS_BYTES // (8 * cells))
         out, sums = np.empty((chunks, cells)), np.empty((terms + 1, targets))
-        matrices = _matrices(rows)
 
-        def lane_sums() -> Array:
-            return aligned((cells, REGISTER_BYTES // kind.itemsize), kind, 0)
+        def scratch() -> tuple[Array, Array]:
+            return _table(layout.slots + 2, dtype), aligned((cells, REGISTER_BYTES // kind.itemsize), kind, 0)
 
-        curve = self.basis.terms.inputs == targets == 1 and huber is None
-        if curve and len(rows) >= UNROLLED_ROWS and terms - 1 in UNROLLED_DEGREES:
-            scaling, recurrence, change = self._curve
-            numbers = tuple(tuple(each.astype(kind)) for each in (*recurrence, change @ factors[:, 0]))
-            variant = terms, len(numbers[0])
-            run(
-                tiles.curve_gradient, matrices, (scaling, numbers, out), size, lambda: (lane_sums(),), variant
-            )
-            totals = out.sum(0)
-            sums[:-1, 0], sums[-1] = totals[1:] @ change, totals[0]
-        else:
-            thresholds = np.empty(0, kind) if huber is None else huber.numpy().astype(kind)
-            arguments = (layout, self._numbers_in(dtype), self._cell_weights(factors, dtype), thresholds, out)
-            run(
-                tiles.gradient,
-                matrices,
-                arguments,
-                size,
-                lambda: (_table(layout.slots + 2, dtype), lane_sums()),
-            )
-            totals = out.sum(0).reshape(targets, -1).T
-            sums[:-1], sums[-1] = totals[1:][layout.cells] * self._gains[:, None], totals[0]
+        thresholds = np.empty(0, kind) if huber is None else huber.numpy().astype(kind)
+        arguments = (layout, self._numbers_in(dtype), self._cell_weights(factors, dtype), thresholds, out)
+        run(tiles.gradient, _matrices(rows), arguments, size, scratch)
+        totals = out.sum(0).reshape(targets, -1).T
+        sums[:-1], sums[-1] = totals[1:][layout.cells] * self._gains[:, None], totals[0]
         return torch.from_numpy(sums)
 
+    @staticmethod
+    def unrolls(rows: int, inputs: int, targets: int, terms: int) -> bool:
+        return inputs == targets == 1 and rows >= UNROLLED_ROWS and terms - 1 in UNROLLED_DEGREES
+
+    def gradient_and_extent(self, rows: Rows, weights: Tensor) -> tuple[Tensor, Extent]:
+        sums, extent = self._curve.gradient_and_extent(_matrices(rows), weights.numpy())
+        return torch.from_numpy(sums), extent
+
     @cached_property
-    def _curve(self) -> tuple[tuple[Any, ...], tuple[Array, Array], Array]:
-        """For the unrolled loop: its columns' centres and scales, its recurrence, and its basis."""
-        numbers = self._numbers_in(torch.float64)
-        target = numbers.target_center[0], 1 / numbers.target_scale[0]
-        stride, change = strided_basis(numbers.shift[0], numbers.coupling[0], self._gains)
-        scaling = (numbers.center[0], numbers.scale[0]), target, (0.0, 1.0)
-        return scaling, (numbers.shift[0, :stride], numbers.coupling[0, :stride]), change
+    def _curve(self) -> Curve:
+        return Curve(self._numbers_in(torch.float64), self._gains)
 
     @np.errstate(all="ignore")
     def _predictions(self, x: Tensor, weights: Tensor, dtype: torch.dtype, squared: bool) -> Tensor:

@@ -82,17 +82,35 @@ def read_columns(
     return types.none(matrix, types.intp, centers, scales, table, slots), generate
 
 
-def read_vector(builder: Any, matrix: Any, start: Any, scaling: list[Any], vector: Any) -> Any:
-    """(matrix[start:, 0] - center) * scale, for the rows of one `vector`. `scaling` is those two."""
-    item, stride = matrix.data.type.pointee, builder.extract_value(matrix.strides, 0)
-    source = _moved(builder, matrix.data, builder.mul(start, stride), item)
-    result = cgutils.alloca_once(builder, vector)
-    for fetch in _layouts(builder, item, stride, vector.count):
-        values = _scaled(
-            builder, fetch(source), *(broadcast(builder, each, vector.count) for each in scaling)
+class Column:
+    """Reads the first column of a matrix straight into vectors, for a loop that needs no table."""
+
+    def __init__(self, builder: Any, matrix: Any, scaling: Any, vector: Any) -> None:
+        self._builder, self._matrix, self._vector = builder, matrix, vector
+        self._scaling = [
+            broadcast(builder, each, vector.count) for each in cgutils.unpack_tuple(builder, scaling)
+        ]
+        self.rows, self.given = (
+            builder.extract_value(matrix.shape, 0),
+            cgutils.is_not_null(builder, matrix.nitems),
         )
-        builder.store(cast(builder, values, vector.element), result)
-    return builder.load(result)
+
+    def read(self, start: Any) -> Any:
+        return self.scaled(self.raw(start))
+
+    def raw(self, start: Any) -> Any:
+        """The values from this row on, in float64."""
+        builder, data, count = self._builder, self._matrix.data, self._vector.count
+        item, stride = data.type.pointee, builder.extract_value(self._matrix.strides, 0)
+        source = _moved(builder, data, builder.mul(start, stride), item)
+        result = cgutils.alloca_once(builder, ir.VectorType(item, count))
+        for fetch in _layouts(builder, item, stride, count):
+            builder.store(fetch(source), result)
+        return cast(builder, builder.load(result), DOUBLE)
+
+    def scaled(self, raw: Any) -> Any:
+        center, scale = self._scaling
+        return cast(self._builder, _scaled(self._builder, raw, center, scale), self._vector.element)
 
 
 def _one_column(

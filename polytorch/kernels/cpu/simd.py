@@ -80,7 +80,7 @@ def multiply_add(builder: Any, *operands: Any) -> Any:
     return builder.call(function, operands)
 
 
-def _select(comparison: str) -> Callable[..., Any]:
+def select(comparison: str) -> Callable[..., Any]:
     return lambda builder, a, b: builder.select(builder.fcmp_ordered(comparison, a, b), a, b)
 
 
@@ -101,8 +101,8 @@ def _define(function: Any, build: Callable[..., Any]) -> None:
 _define(operator.sub, ir.IRBuilder.fsub)
 _define(operator.add, ir.IRBuilder.fadd)
 _define(operator.mul, ir.IRBuilder.fmul)
-_define(min, _select("<"))
-_define(max, _select(">"))
+_define(min, select("<"))
+_define(max, select(">"))
 
 
 @intrinsic
@@ -174,7 +174,7 @@ def _keeping(comparison: str) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
             address = slot_address(context, builder, extremes, args[0], args[1], REGISTER_BYTES)
             values = [*registers(builder, args[2]), builder.load(address)]
-            builder.store(reduce(partial(_select(comparison), builder), values), address)
+            builder.store(reduce(partial(select(comparison), builder), values), address)
 
         return types.none(extremes, types.intp, tile), generate
 

@@ -238,6 +238,7 @@ def curve_gradient(
     scaling: tuple[Any, ...],
     numbers: tuple[Any, ...],
     out: Array,
+    figures: Array | None,
     size: int,
     counter: Array,
     sums: Array,
@@ -247,7 +248,8 @@ def curve_gradient(
         if first >= stop:
             return
         for row in range(first, stop, CURVE_SPAN):
-            accumulate_curve(sums, (x, y, weight), scaling, row, min(row + CURVE_SPAN, stop), numbers)
+            end = min(row + CURVE_SPAN, stop)
+            accumulate_curve(sums, (x, y, weight), scaling, row, end, numbers, figures, first // size)
         _flush(sums, out, first // size)
 
 

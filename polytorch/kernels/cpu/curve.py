@@ -1,0 +1,85 @@
+"""Launches the unrolled loop, for a long curve: one input and one target."""
+
+import math
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from polytorch.kernels.cpu import tiles
+from polytorch.kernels.cpu.layout import Numbers
+from polytorch.kernels.cpu.runner import SUMS_BYTES, Array, aligned, chunking, run
+from polytorch.kernels.cpu.simd import REGISTER_BYTES
+from polytorch.kernels.reference import Extent
+
+STRIDE = 4
+MOST_CONDITION = 16  # by which the shorter recurrence may multiply the rounding
+
+
+class Curve:
+    def __init__(self, numbers: Numbers, gains: Array) -> None:
+        stride, self._change = _strided_basis(numbers.shift[0], numbers.coupling[0], gains)
+        self._recurrence = numbers.shift[0, :stride], numbers.coupling[0, :stride]
+        self._target = numbers.target_center[0], 1 / numbers.target_scale[0]
+        self._scaling = (numbers.center[0], numbers.scale[0]), self._target, (0.0, 1.0)
+
+    def gradient(self, matrices: tuple[Array, ...], weights: Array, kind: DTypeLike) -> Array:
+        return self._run(matrices, weights, kind, None)
+
+    def gradient_and_extent(self, matrices: tuple[Array, ...], weights: Array) -> tuple[Array, Extent]:
+        rows, (center, scale) = len(matrices[0]), self._target
+        figures = aligned((self._chunking(rows)[1], 4, REGISTER_BYTES // 8), np.float64, 0)
+        figures[:, 0], figures[:, 1] = np.inf, -np.inf
+        sums = self._run(matrices, weights, np.float64, figures)
+        mean, square = figures[:, 2:].sum((0, 2)) / rows
+        deviation = np.sqrt(square - mean**2) / scale
+        return sums, Extent(figures[:, 0].min(), figures[:, 1].max(), center + mean / scale, deviation)
+
+    def _run(
+        self, matrices: tuple[Array, ...], weights: Array, kind: DTypeLike, figures: Array | None
+    ) -> Array:
+        cells, lanes = len(weights) + 1, REGISTER_BYTES // np.dtype(kind).itemsize  # the loss comes first
+        size, chunks = self._chunking(len(matrices[0]))
+        numbers = tuple(
+            tuple(each.astype(kind)) for each in (*self._recurrence, self._change @ weights[:, 0])
+        )
+        out, variant = np.empty((chunks, cells)), (cells, len(numbers[0]), figures is None)
+        arguments = self._scaling, numbers, out, figures
+        run(
+            tiles.curve_gradient,
+            matrices,
+            arguments,
+            size,
+            lambda: (aligned((cells, lanes), kind, 0),),
+            variant,
+        )
+        totals = out.sum(0)
+        return np.concatenate([totals[1:] @ self._change, totals[:1]])[:, None]
+
+    def _chunking(self, rows: int) -> tuple[int, int]:
+        cells = len(self._change) + 1
+        return chunking(rows, cells + 8, SUMS_BYTES // (8 * cells))
+
+
+def _strided_basis(shift: Array, coupling: Array, gain: Array) -> tuple[int, Array]:
+    """A stride s, and the features in terms of the products ψ[s]ⁱ·ψ[j] with j < s, which the loop sums.
+
+    These span the same polynomials for three quarters of the operations. Where they are far from orthogonal,
+    the stride is the degree, which leaves ψ itself.
+    """
+    size = len(gain)
+    times_u, one = np.zeros((size, size)), np.eye(size)  # on coefficients of ψ
+    times_u.flat[size :: size + 1], times_u.flat[: -1 : size + 1] = 1, shift
+    times_u.flat[1 : -size - 1 : size + 1] = coupling[1:]
+    previous, times_power = one, times_u - shift[0] * one
+    for a, b in zip(shift[1:STRIDE].tolist(), coupling[1:STRIDE].tolist(), strict=True):
+        previous, times_power = times_power, times_u @ times_power - a * times_power - b * previous
+    blocks = [one[:, :STRIDE]]
+    while STRIDE * len(blocks) < size:
+        blocks.append(times_power @ blocks[-1])
+    products = np.concatenate(blocks, axis=1)[:, :size] / gain[:, None]  # in terms of the features
+    lengths = np.sqrt(np.vecdot(products.T, products.T))
+    if math.isfinite(lengths.sum()):
+        inverse = np.linalg.inv(products / lengths)
+        if np.vdot(inverse, inverse) <= MOST_CONDITION**2:
+            return STRIDE, inverse / lengths[:, None]
+    return size - 1, np.diag(gain)
