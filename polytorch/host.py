@@ -2,6 +2,9 @@
 
 Rows and factors stay on their device, but the figures that a fit decides on are arrays on the host. A NumPy
 call on a few values takes a third of the time of torch's, and a GPU is spared a launch for each.
+
+Code that serves both devices takes `nimble(tensor)`, works on it with operators and with the functions of its
+`library`, and hands the result to `to_device`.
 """
 
 from types import ModuleType

@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-REPEATS = 3
+REPEATS = 5
 CSV_SHAPES = [(1, 10), (2, 4), (4, 3)]  # inputs and degree
 POLYTORCH = ["-m", "polytorch"]
 PEER = """
@@ -31,17 +31,20 @@ table = pd.read_csv(sys.argv[1])
 y = table.pop("y")
 design = PolynomialFeatures(int(sys.argv[2]), include_bias=False).fit_transform(table)
 model = LinearRegression().fit(design, y)
-print(json.dumps({"coefficients": model.coef_.tolist(), "rmse": (model.predict(design) - y).std(ddof=0)}))
+rmse = (model.predict(design) - y).std(ddof=0)
+print(json.dumps({"coefficients": model.coef_.tolist(), "rmse": rmse}), flush=True)
 """
 
 
 class Timing(NamedTuple):
-    seconds: float
+    seconds: float  # until the fit is printed
+    until_exit: float
     megabytes: float  # of the largest process
     printed: dict[str, Any]
 
     def __str__(self) -> str:
-        text = f"{self.seconds:7.2f} s {self.megabytes:6.0f} MB   RMSE {self.printed['rmse']:.12f}"
+        text = f"{self.seconds:7.2f} s, exit {self.until_exit:.2f} s {self.megabytes:6.0f} MB"
+        text += f"   RMSE {self.printed['rmse']:.12f}"
         if "passes" not in self.printed:
             return text
         gap = self.printed["gap"]
@@ -52,17 +55,17 @@ class Timing(NamedTuple):
 
 
 def timed(*arguments: object, **environment: str) -> Timing:
-    """Python with these arguments, from its start to its exit."""
+    """Python with these arguments, timed from its start."""
     command, started = [sys.executable, *map(str, arguments)], time.perf_counter()
     environment["PYTHONDONTWRITEBYTECODE"] = ""  # a checkout gets the bytecode that installed packages have
     with subprocess.Popen(
         command, env=os.environ | environment, stdout=subprocess.PIPE, text=True
     ) as process:
-        printed = process.stdout.read()
+        printed, seconds = process.stdout.readline(), time.perf_counter() - started
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{' '.join(command)} failed")
-    return Timing(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6, json.loads(printed))
+    return Timing(seconds, time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6, json.loads(printed))
 
 
 def race(repeats: int, **commands: Callable[[], Timing]) -> None:

@@ -16,7 +16,7 @@ import polytorch
 from polytorch.errors import InputError, PolytorchWarning
 from polytorch.kernels.rows import Rows
 from polytorch.report.comparison.figure import comparison_figure
-from polytorch.report.pictures import PictureSaver, pictures, plot
+from polytorch.report.pictures import pictures, plot, save_pictures
 from polytorch.report.scene import DRAWN_ROWS
 
 
@@ -165,7 +165,8 @@ def test_the_saver_writes_each_picture_that_has_something_to_show(tmp_path):
     searched = fit(x, y, degree=3)
     searched.degree_errors, searched.degree_error_spreads = {1: 0.5, 3: 0.01, 4: np.inf}, {1: 0.1, 3: 0.02}
     for name, result in (("searched", searched), ("exact", polytorch.closed_form(x, y, 3))):
-        PictureSaver(tmp_path / name).finish(result, sample)
+        (tmp_path / name).mkdir()
+        save_pictures(result, sample, tmp_path / name)
     assert {file.stem for file in (tmp_path / "exact").iterdir()} == {"fit", "residuals"}
     assert {file.stem for file in (tmp_path / "searched").iterdir()} == {
         "fit",

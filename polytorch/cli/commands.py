@@ -3,10 +3,11 @@
 import json
 import signal
 from enum import StrEnum
+from functools import partial
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
@@ -14,6 +15,9 @@ import polytorch
 from polytorch.cli.flags import given, with_flags
 from polytorch.data.settings import DataSettings, ReadSettings
 from polytorch.errors import InputError, PolytorchError
+
+if TYPE_CHECKING:
+    from polytorch.result import Result
 
 app = Typer(
     add_completion=False,
@@ -185,13 +189,14 @@ def _train(
         with head_start(config, overrides, resume) as file:
             from polytorch.experiment.running import run_as_launched
 
-            result = run_as_launched(config, overrides, resume, file)
+            run_as_launched(config, overrides, resume, partial(_show, summary=summary, as_json=as_json), file)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("the same command with --resume continues") from None
     finally:
         signal.signal(signal.SIGTERM, before)
-    if result is None:
-        return
-    print(json.dumps(result.to_dict(), allow_nan=False) if as_json else result)
+
+
+def _show(result: "Result", summary: bool, as_json: bool) -> None:
+    print(json.dumps(result.to_dict(), allow_nan=False) if as_json else result, flush=True)
     if summary:
-        print(f"\n{result.summary()}")
+        print(f"\n{result.summary()}", flush=True)

@@ -1,6 +1,6 @@
 """`run`: from a config to a trained model in a folder of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -20,16 +20,16 @@ from polytorch.host import CPU
 from polytorch.job import Job, choose_device
 from polytorch.kernels.rows import Rows
 from polytorch.report.loggers import Loggers
-from polytorch.report.pictures import PictureSaver
 from polytorch.report.progress import ProgressBar
 from polytorch.report.tensorboard import TensorBoardLogger
 from polytorch.result import Result
-from polytorch.solvers.monitor import Logger
 from polytorch.storage import load
 from polytorch.training import train
 
 if TYPE_CHECKING:
     from polytorch.data.files import TrainingFile
+
+Show = Callable[[Result], None]
 
 
 def run(config: ConfigSource, *overrides: str, resume: bool = False) -> Result:
@@ -40,22 +40,22 @@ def run(config: ConfigSource, *overrides: str, resume: bool = False) -> Result:
         overrides: changes to it, such as "model.degree=5".
         resume: continue the latest run of this name, if there is one, to the weights of an unbroken run.
     """
-    return _lead(config, overrides, resume, Workers())
+    return _lead(config, overrides, resume, Workers(), lambda _: None)
 
 
 def run_as_launched(
-    config: ConfigSource, overrides: Sequence[str], resume: bool, file: "TrainingFile | None" = None
-) -> Result | None:
-    """`run`, shared by the workers that torchrun started. Only the first has a folder and a result.
+    config: ConfigSource, overrides: Sequence[str], resume: bool, show: Show, file: "TrainingFile | None"
+) -> None:
+    """`run`, shared by the workers that torchrun started. Only the first has a folder and shows a result.
 
     `file` is the config's data, if the caller has opened them already.
     """
     with launched_workers() as workers:
         if workers.rank == 0:
-            return _lead(config, overrides, resume, workers, file)
-        with fitting():
-            _survey(load_config(config, overrides), workers, Progress())
-        return None
+            _lead(config, overrides, resume, workers, show, file)
+        else:
+            with fitting():
+                _survey(load_config(config, overrides), workers, Progress())
 
 
 def _lead(
@@ -63,19 +63,19 @@ def _lead(
     overrides: Sequence[str],
     resume: bool,
     workers: Workers,
+    show: Show,
     file: "TrainingFile | None" = None,
 ) -> Result:
     config = load_config(source, overrides)
     with attempting(config, source, resume) as attempt:
         if attempt.finished and workers.count == 1 and not attempt.outdated:
-            return _finished(attempt)
-        folder = attempt.folder
-        recorder = Recorder(attempt, ProgressBar(), TensorBoardLogger(folder), PictureSaver(folder))
+            return _finished(attempt, show)
+        recorder = Recorder(attempt, show)
         with closing(recorder), fitting():
             job, checksums = _survey(config, workers, recorder, file)
             attempt.require_same_rows(job, checksums)
             if attempt.finished:
-                return _finished(attempt)
+                return _finished(attempt, show)
             attempt.take_up(job)
             return train(job.with_degree(), recorder)
 
@@ -115,24 +115,35 @@ def _require_alike(workers: Workers, facts: dict[str, object]) -> None:
             )
 
 
-def _finished(attempt: Attempt) -> Result:
+def _finished(attempt: Attempt, show: Show) -> Result:
     warn(f"{attempt.folder} has finished already; leave out --resume to start a new run")
-    return load(attempt.folder)
+    show(result := load(attempt.folder))
+    return result
 
 
 class Recorder(Loggers):
-    """Saves a finished fit before the other loggers hear of it, so no picture or warning can lose it."""
+    """Saves and shows a finished fit before it is drawn, so that no picture can lose it or hold it up."""
 
-    def __init__(self, attempt: Attempt, *loggers: Logger) -> None:
-        super().__init__(*loggers)
-        self._attempt = attempt
+    def __init__(self, attempt: Attempt, show: Show) -> None:
+        self._attempt, self._show, self._bar = attempt, show, ProgressBar()
+        super().__init__(self._bar, TensorBoardLogger(attempt.folder))
 
     def finish(self, result: Result, sample: Rows) -> None:
         result.run = folder = self._attempt.folder
         result.save(folder, overwrite=True)  # an earlier attempt may have come this far
         write_json(folder / METRICS_FILE, result.to_dict())
+        self._bar.close()
         try:
+            self._show(result)
+        finally:  # a closed pipe leaves the run whole
+            self._draw(result, sample)
+            self._attempt.finish()
+
+    def _draw(self, result: Result, sample: Rows) -> None:
+        try:
+            from polytorch.report.pictures import save_pictures
+
             super().finish(result, sample)
+            save_pictures(result, sample, self._attempt.folder)
         except Exception as error:
-            warn(f"the model is saved in {folder}, but its pictures failed: {error}")
-        self._attempt.finish()
+            warn(f"the model is saved in {self._attempt.folder}, but its pictures failed: {error}")

@@ -14,6 +14,7 @@ from polytorch.data.selection import SAMPLE_ROWS
 from polytorch.data.strays import ROUGH_ROWS, Coverage
 from polytorch.data.survey import Survey
 from polytorch.host import Array, as_array, beside, dots, library, nimble, to_host
+from polytorch.kernels import SMALL_WORK
 from polytorch.kernels.basis import Scales, standardise
 from polytorch.kernels.terms import Terms
 from polytorch.settings import Scaling
@@ -50,7 +51,7 @@ def fit_scales(
     mixing = _whitening(u, weight, terms)
     if mixing.size:
         u = beside(u, mixing) @ u
-    elif len(terms) > FEW_TERMS and len(weight) < len(coverage.bulk):
+    elif len(terms) > max(FEW_TERMS, SMALL_WORK / survey.rows) and len(weight) < len(coverage.bulk):
         # Descent may get no other preconditioner, and then more rows here save passes.
         u, weight = _standardised(coverage.sample(2 * SAMPLE_ROWS, seed), center, scale)
     return _scales(center, scale, mixing, *_recurrence(u, weight, terms.limits), *targets)

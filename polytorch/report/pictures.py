@@ -12,7 +12,6 @@ from polytorch.report.curves import fit_rows
 from polytorch.report.diagnostics import degree_rows, learning_rows, residual_rows
 from polytorch.report.scene import Scene
 from polytorch.report.sheet import Row, compose, number
-from polytorch.solvers.monitor import Logger
 
 if TYPE_CHECKING:
     from polytorch.result import Result
@@ -20,16 +19,10 @@ if TYPE_CHECKING:
 _drawn: "WeakKeyDictionary[Result, dict[str, bytes]]" = WeakKeyDictionary()
 
 
-class PictureSaver(Logger):
-    """Writes fit.png, residuals.png, learning.png and, after `degree: auto`, degrees.png."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = Path(folder)
-
-    def finish(self, result: "Result", sample: Rows) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        for name, png in pictures(result, sample).items():
-            write_atomically(self._folder / f"{name}.png", png)
+def save_pictures(result: "Result", sample: Rows, folder: Path) -> None:
+    """Write fit.png, residuals.png, learning.png and, after `degree: auto`, degrees.png."""
+    for name, png in pictures(result, sample).items():
+        write_atomically(folder / f"{name}.png", png)
 
 
 def pictures(result: "Result", sample: Rows) -> dict[str, bytes]:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numba
 from numba.extending import register_jitable
-from numpy.typing import NDArray
 
 from polytorch.kernels.cpu.layout import Layout, Numbers
 from polytorch.kernels.cpu.reading import read, read_columns
+from polytorch.kernels.cpu.runner import Array
 from polytorch.kernels.cpu.simd import (
     accumulate,
     claim,
@@ -28,8 +28,6 @@ from polytorch.kernels.cpu.simd import (
     zeros,
 )
 from polytorch.kernels.cpu.unrolled import accumulate_curve
-
-Array = NDArray[Any]
 
 CURVE_SPAN = 2048  # rows to a partial sum, which limits its rounding
 
