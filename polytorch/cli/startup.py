@@ -40,7 +40,15 @@ def _load_numba() -> None:
     import_module("polytorch.kernels.cpu.launch")
     from numba.core.registry import cpu_target
 
-    cpu_target.target_context.refresh()  # most of its start-up, which it puts off until the first kernel
+    # Numba loads SciPy's BLAS only to see if it is there, and no kernel here calls it.
+    hidden = "scipy.linalg" not in sys.modules
+    if hidden:
+        sys.modules["scipy.linalg"] = None  # type: ignore[assignment]
+    try:
+        cpu_target.target_context.refresh()  # most of its start-up, which it puts off until the first kernel
+    finally:
+        if hidden:
+            del sys.modules["scipy.linalg"]
 
 
 @contextmanager
