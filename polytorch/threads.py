@@ -131,7 +131,11 @@ def _libraries(kind: str) -> list[Any]:
 
 @cache
 def _pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, "polytorch", _swap_torch_threads, (1, 1))
+    def become_worker() -> None:
+        _swap_torch_threads(1, 1)
+        _this_thread.budget = 1  # so it never waits for its own pool
+
+    return ThreadPoolExecutor(threads, "polytorch", become_worker)
 
 
 def _after_fork() -> None:

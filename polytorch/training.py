@@ -80,8 +80,10 @@ def train(
                 f"the closed form is itself {exact.status}, so the measured gap is no verdict"
             )
     data.rows_read = rows_before
-    logger.finish(result, job.selection.training.survey.sample.rows)
-    warn_about(result, job.coverage)
+    try:
+        logger.finish(result, job.selection.training.survey.sample.rows)
+    finally:  # after the model is saved, as a warning may be set to raise
+        warn_about(result, job.coverage)
     return result
 
 

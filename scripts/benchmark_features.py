@@ -34,7 +34,7 @@ def race(
     (mine, answer), (other, reference) = timed(ours), timed(theirs, 5)
     a, b = statistics.median(mine), statistics.median(other)
     print(
-        f"{title:<46}{a:9.4f} s  {peer:<22}{b:9.4f} s {b / a:7.1f}×  {agreement(answer, reference)}",
+        f"{title:<46}{a:9.5f} s  {peer:<22}{b:9.5f} s {b / a:7.1f}×  {agreement(answer, reference)}",
         flush=True,
     )
 
@@ -163,9 +163,10 @@ def module() -> None:
         WORKLOADS["surface"],
     ):
         x, y = map(torch.from_numpy, workload.data())
-        ours = polytorch.Polynomial(workload.inputs, workload.degree).fit_scaling(x, y)
+        result = polytorch.fit(x, y, degree=workload.degree)
+        ours, coefficients = result.model, torch.tensor(list(result.coefficients().values()), dtype=torch.float64)
         layer = torch.nn.Linear(len(ours.terms) - 1, 1, dtype=torch.float64)
-        layer.weight.data.zero_(), layer.bias.data.fill_(y.mean())
+        layer.load_state_dict({"bias": coefficients[:1], "weight": coefficients[None, 1:]})
 
         def plain(x: torch.Tensor, layer: Any = layer, order: int = workload.degree) -> torch.Tensor:
             design = x.new_empty(layer.in_features + 1, len(x))

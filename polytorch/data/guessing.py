@@ -13,6 +13,7 @@ from polytorch.data.selection import Part, Selection
 from polytorch.data.source import Resident
 from polytorch.data.strays import Coverage, cover
 from polytorch.data.survey import Survey, UnusableRows, take_survey
+from polytorch.errors import InputError
 from polytorch.kernels.reference import Extent, Kernels
 
 
@@ -29,7 +30,7 @@ def guess(
     drawn = Dataset.of(Resident(sample.rows, data.source.schema), data.device)
     try:
         survey = take_survey(drawn, kernels, len(sample), seed)
-    except UnusableRows:
+    except (UnusableRows, InputError):
         raise WrongGuess from None
     coverage = cover(Part(drawn, replace(survey, sample=sample)), degree, seed)
     if coverage.strays is not None or coverage.levels or not survey.targets.deviation.all():

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from polytorch.data.sampling import PrioritySampler, Sample
+from polytorch.data.sampling import PrioritySampler, Sample, even_positions
 from polytorch.data.selection import Part
 from polytorch.host import Array, as_array, beside, library, nimble, to_device
 
 ROUGH_ROWS = 4_096  # no sample is ever thinner than this, so up to here none misses a row
-GLIMPSE_STEP = 7  # through those, for a first look at each input
+GLIMPSE_ROWS = 512  # of those, for a first look at each input
 STRAY_ROWS = 8_192
 SCAN_VALUES = 2**19
 # A value strays when it lies this many widths of the central 90% beyond it: 6.6 deviations, if normal.
@@ -59,10 +59,12 @@ class Coverage:
 def cover(part: Part, degree: int, seed: int) -> Coverage:
     """Find the strays, and the inputs with at most `degree` distinct values. Plain data need no pass."""
     sample, inputs = part.survey.sample, part.survey.inputs
-    rough = sample if len(sample) <= ROUGH_ROWS else sample.thinned(ROUGH_ROWS, np.random.default_rng(seed))
-    glimpse = np.array(
-        as_array(rough.rows.x)[:: 1 if rough is sample else GLIMPSE_STEP].T, np.float64, order="C"
-    )
+    if len(sample) <= ROUGH_ROWS:
+        rough, x = sample, as_array(sample.rows.x)
+    else:
+        rough = sample.thinned(ROUGH_ROWS, random := np.random.default_rng(seed))
+        x = as_array(rough.rows.x)[even_positions(ROUGH_ROWS, GLIMPSE_ROWS, random).numpy()]
+    glimpse = np.array(x.T, np.float64, order="C")
     glimpse.sort()
     count = glimpse.shape[1]
     low, median, high = glimpse[:, count // 20], glimpse[:, count // 2], glimpse[:, -1 - count // 20]

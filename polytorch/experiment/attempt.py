@@ -91,7 +91,7 @@ def attempting(config: Config, source: ConfigSource, resume: bool) -> Iterator[A
             shutil.rmtree(folder)
         raise
     except OSError as error:
-        if error.errno not in NO_ROOM:
+        if error.errno not in NO_ROOM or Attempt(folder, config).finished:
             raise
         raise PolytorchError(
             f"cannot write to {folder}: {error.strerror}; free some space, then continue with --resume"

@@ -75,6 +75,7 @@ def _lead(
             job, checksums = _survey(config, workers, recorder, file)
             attempt.require_same_rows(job, checksums)
             if attempt.finished:
+                recorder.close()
                 return _finished(attempt, show)
             attempt.take_up(job)
             return train(job.with_degree(), recorder)
