@@ -164,7 +164,10 @@ def module() -> None:
     ):
         x, y = map(torch.from_numpy, workload.data())
         result = polytorch.fit(x, y, degree=workload.degree)
-        ours, coefficients = result.model, torch.tensor(list(result.coefficients().values()), dtype=torch.float64)
+        ours, coefficients = (
+            result.model,
+            torch.tensor(list(result.coefficients().values()), dtype=torch.float64),
+        )
         layer = torch.nn.Linear(len(ours.terms) - 1, 1, dtype=torch.float64)
         layer.load_state_dict({"bias": coefficients[:1], "weight": coefficients[None, 1:]})
 

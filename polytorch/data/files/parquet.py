@@ -95,7 +95,7 @@ class ParquetTable(Table):
             matrix = selection.encode(raw, stop - start)
             return take_logs(matrix, selection.columns, lambda row: self._locate(start + row))
 
-        step = max(BATCH_BYTES // (8 * len(spellings)), 1)
+        step = max(BATCH_BYTES // (8 * len(spellings)) // 2, 1)  # one batch of the source
         matrix = in_pieces(piece, sorted({*self.starts, *range(0, self.starts[-1], step)}), len(spellings))
         return FileSource(selection, self.starts[-1], matrix, self._locate)
 

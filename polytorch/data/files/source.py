@@ -47,6 +47,11 @@ class FileSource(Source):
         )
         return Rows(x, y, weight[:, 0] if weight.shape[1] else None)
 
+    @property
+    def batch_rows(self) -> int:
+        """Half the usual, as a file's reader holds several copies of each batch."""
+        return super().batch_rows if self.resident else max(super().batch_rows // 2, 1)
+
     def share(self, rank: int, count: int) -> range:
         return super().share(rank, count) if self._own is None else self._own
 
