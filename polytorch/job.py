@@ -46,7 +46,10 @@ def choose_device(name: str, source_device: torch.device, work: float) -> torch.
     )
 
 
-def _guessable(data: Dataset, settings: FitSettings) -> bool:
+def _guessable(data: Dataset, settings: FitSettings, kernels: type[Kernels], terms: int) -> bool:
+    schema = data.source.schema
+    if not kernels.unrolls(data.source.span, len(schema.inputs), len(schema.targets), terms):
+        return False
     plain = (rows := data.whole()) is not None and rows.weight is None
     return plain and all(getattr(settings, name) == value for name, value in GUESSABLE.items())
 
@@ -98,12 +101,7 @@ class Job:
         else:
             stride = min(max(1_536 // terms, 16), 128)  # the dearer a pass, the more a larger sample saves
             sample_size = max(SAMPLE_ROWS, 10 * terms, min(source.span // stride, 2 * SAMPLE_ROWS))
-        guessing = (
-            guessing
-            and not search
-            and kernels.unrolls(source.span, inputs, len(source.schema.targets), terms)
-        )
-        if guessing and _guessable(data, settings):
+        if guessing and not search and _guessable(data, settings, kernels, terms):
             selection, coverage = guess(data, kernels, sample_size, max(limits), settings.seed)
         else:
             selection = select_rows(

@@ -96,7 +96,7 @@ class Conjugate:
                 return visits[best], None
             precision.plan(reading, reading.distance * rate)
         if precision.kind == "exact":
-            if visits and visits[best].reading.distance < 10 * visits[best].reading.rounding:
+            if visits and visits[best].reading.near_rounding:
                 return visits[best], "precision-limited"  # steps taken from rounding alone have run away
             raise DivergedError(
                 "the loss overflowed; lower degree, or use scaling: orthonormal and precision: auto"
@@ -172,7 +172,7 @@ class Conjugate:
     def _at_floor(self, reading: Reading, steps_since_best: int) -> bool:
         if reading.rounding > self._tolerance and reading.bound < self._tolerance:
             return True
-        return steps_since_best >= STALL_STEPS and reading.distance < 10 * reading.rounding
+        return steps_since_best >= STALL_STEPS and reading.near_rounding
 
     def _too_slow(self, reading: Reading, rate: float, steps: int) -> bool:
         if steps < 4 or reading.distance < reading.rounding:

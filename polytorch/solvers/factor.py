@@ -6,14 +6,13 @@ Columns are equilibrated first, so that neither the condition number nor the ran
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from polytorch.errors import InputError
-from polytorch.host import CPU, Array, as_array, nimble, to_device
+from polytorch.host import Array, as_array, nimble, to_device
 from polytorch.threads import threaded_torch
 
 RANK_CUTOFF = 1e-13  # singular values below this share of the largest count as zero
@@ -116,7 +115,7 @@ class SmallCholesky(Factor):
     def __init__(self, equilibrated: Array, norms: Array, condition: float, device: torch.device) -> None:
         self.norms, self.rank, self.condition = to_device(norms, device), len(norms), condition
         self._device, root = device, np.linalg.inv(np.linalg.cholesky(equilibrated).T) / norms
-        self._root: Any = root if device == CPU else to_device(root, device)
+        self._root = nimble(to_device(root, device))
 
     def from_whitened(self, values: Tensor) -> Tensor:
         return to_device(self._root @ nimble(values), self._device)

@@ -30,6 +30,10 @@ class Reading(NamedTuple):
     def gap(self) -> float:
         return self.bound + self.rounding
 
+    @property
+    def near_rounding(self) -> bool:
+        return self.distance < 10 * self.rounding
+
 
 class Gauge:
     def __init__(self, objective: Objective, preconditioner: Preconditioner, tolerance: float) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from polytorch.data.passes import whole_pass
 from polytorch.data.sampling import Sample
 from polytorch.kernels.reference import Kernels
+from polytorch.kernels.rows import Rows
 from polytorch.solvers.problem import Problem
 
 # 95% as efficient as least squares on normal noise, whose median absolute value is 0.6745 deviations.
@@ -23,8 +24,9 @@ def estimate_threshold(problem: Problem, kernels: Kernels, weights: Tensor) -> T
     rate, random, own = MEDIAN_ROWS / problem.survey.rows, np.random.default_rng(0), []
     for batch in problem.data.batches("estimating the scale"):
         rows = Sample(batch).thinned(math.ceil(len(batch) * rate), random).rows
-        residual = kernels.evaluate(rows.x, weights).sub_(problem.basis.scaled_targets(rows.y))
-        own.append((residual.abs_(), None if rows.weight is None else rows.weight.contiguous()))
+        own.append(
+            (_errors(kernels, rows, weights), None if rows.weight is None else rows.weight.contiguous())
+        )
     sizes, counts = zip(*(part for parts in problem.data.workers.gather(own) for part in parts), strict=True)
     size = torch.cat(sizes)
     if counts[0] is None and size.is_cpu:  # selecting is ten times quicker than sorting
@@ -42,8 +44,12 @@ def rests_on_few_rows(problem: Problem, kernels: Kernels, weights: Tensor, thres
     The loss then has next to no curvature, and a small gradient says nothing of the gap.
     """
     rows = problem.survey.sample.rows
-    residual = kernels.evaluate(rows.x, weights).sub_(problem.basis.scaled_targets(rows.y))
-    return int((residual.abs_() <= threshold).sum(0).min()) < min(2 * problem.size, len(rows) / 4)
+    within = (_errors(kernels, rows, weights) <= threshold).sum(0)
+    return int(within.min()) < min(2 * problem.size, len(rows) / 4)
+
+
+def _errors(kernels: Kernels, rows: Rows, weights: Tensor) -> Tensor:
+    return kernels.evaluate(rows.x, weights).sub_(kernels.basis.scaled_targets(rows.y)).abs_()
 
 
 def _weighted_median(values: Tensor, weight: Tensor) -> Tensor:

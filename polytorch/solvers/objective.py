@@ -52,7 +52,7 @@ class Objective:
 
     def on_head(self, weights: Tensor, share: float, dtype: torch.dtype) -> Slope:
         """An estimate from the first rows alone, which is only as good as their order is random."""
-        sums = _sums(self.problem, self.kernels, self.problem.expand(weights), dtype, self.huber, share, True)
+        sums = _sums(self.problem, self.kernels, self.problem.expand(weights), dtype, self.huber, share)
         return self.slope(sums / share, weights)
 
     def sums(self, weights: Tensor, dtype: torch.dtype, targeted: bool = True) -> Tensor:
@@ -71,9 +71,7 @@ class Objective:
 
     def squares(self, weights: Tensor) -> Tensor:
         """The summed squared residuals, whatever the loss. One pass."""
-        return _sums(self.problem, self.kernels, self.problem.expand(weights), torch.float64, None, 1, True)[
-            -1
-        ]
+        return _sums(self.problem, self.kernels, self.problem.expand(weights), torch.float64, None)[-1]
 
     def on_sample(self, rows: Rows, weights: Tensor, dtype: torch.dtype = torch.float64) -> Slope:
         """The slope of the squared loss, from weighted rows that stand for all."""
@@ -128,8 +126,8 @@ def _sums(
     weights: Tensor,
     dtype: torch.dtype,
     huber: Tensor | None,
-    share: float,
-    targeted: bool,
+    share: float = 1,
+    targeted: bool = True,
 ) -> Tensor:
     sums = None
     for rows in problem.data.batches("training", share=share):

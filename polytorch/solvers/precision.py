@@ -21,7 +21,7 @@ from polytorch.solvers.preconditioner import Preconditioner
 
 Kind = Literal["rough", "exact", "change"]
 
-USUAL_ERROR = 1e-6  # of float32 in that trial; `Reading.rough_rounding` allows for this much
+USUAL_ERROR = 1e-6  # of `_float32_error`; `Reading.rough_rounding` allows for this much
 SUM_ERROR = 1e-5  # of a thousand like values added up in float32, which is about the most that a kernel adds
 
 

@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from polytorch.kernels.cpu import tiles
 from polytorch.kernels.cpu.layout import Numbers
-from polytorch.kernels.cpu.runner import SUMS_BYTES, Array, aligned, chunking, run
+from polytorch.kernels.cpu.runner import Array, aligned, run, sum_chunking
 from polytorch.kernels.cpu.simd import REGISTER_BYTES
 from polytorch.kernels.reference import Extent
 
@@ -27,7 +27,7 @@ class Curve:
 
     def gradient_and_extent(self, matrices: tuple[Array, ...], weights: Array) -> tuple[Array, Extent]:
         rows, (center, scale) = len(matrices[0]), self._target
-        figures = aligned((self._chunking(rows)[1], 4, REGISTER_BYTES // 8), np.float64, 0)
+        figures = aligned((sum_chunking(rows, len(weights) + 1)[1], 4, REGISTER_BYTES // 8), np.float64, 0)
         figures[:, 0], figures[:, 1] = np.inf, -np.inf
         sums = self._run(matrices, weights, np.float64, figures)
         mean, square = figures[:, 2:].sum((0, 2)) / rows
@@ -38,7 +38,7 @@ class Curve:
         self, matrices: tuple[Array, ...], weights: Array, kind: DTypeLike, figures: Array | None
     ) -> Array:
         cells, lanes = len(weights) + 1, REGISTER_BYTES // np.dtype(kind).itemsize  # the loss comes first
-        size, chunks = self._chunking(len(matrices[0]))
+        size, chunks = sum_chunking(len(matrices[0]), cells)
         numbers = tuple(
             tuple(each.astype(kind)) for each in (*self._recurrence, self._change @ weights[:, 0])
         )
@@ -54,10 +54,6 @@ class Curve:
         )
         totals = out.sum(0)
         return np.concatenate([totals[1:] @ self._change, totals[:1]])[:, None]
-
-    def _chunking(self, rows: int) -> tuple[int, int]:
-        cells = len(self._change) + 1
-        return chunking(rows, cells + 8, SUMS_BYTES // (8 * cells))
 
 
 def _strided_basis(shift: Array, coupling: Array, gain: Array) -> tuple[int, Array]:

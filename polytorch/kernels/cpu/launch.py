@@ -12,7 +12,7 @@ from polytorch.kernels.basis import Basis
 from polytorch.kernels.cpu import tiles
 from polytorch.kernels.cpu.curve import Curve
 from polytorch.kernels.cpu.layout import Numbers, gather_numbers, lay_out, padded
-from polytorch.kernels.cpu.runner import SUMS_BYTES, Array, aligned, chunking, run
+from polytorch.kernels.cpu.runner import Array, aligned, chunking, run, sum_chunking
 from polytorch.kernels.cpu.simd import REGISTER_BYTES, TILE_BYTES
 from polytorch.kernels.reference import Extent, Kernels, merge_summaries
 from polytorch.kernels.rows import Rows
@@ -83,7 +83,7 @@ class NumbaKernels(Kernels):
         if huber is None and self.unrolls(len(rows), self.basis.terms.inputs, targets, terms):
             return torch.from_numpy(self._curve.gradient(_matrices(rows), factors, kind))
         cells = targets * (1 + layout.cell_count)  # each target's loss, then its strips
-        size, chunks = chunking(len(rows), cells + 8, SUMS_BYTES // (8 * cells))
+        size, chunks = sum_chunking(len(rows), cells)
         out, sums = np.empty((chunks, cells)), np.empty((terms + 1, targets))
 
         def scratch() -> tuple[Array, Array]:

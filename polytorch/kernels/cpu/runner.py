@@ -41,6 +41,11 @@ def chunking(rows: int, work_per_row: int, most: int) -> tuple[int, int]:
     return size, -(-rows // size)
 
 
+def sum_chunking(rows: int, cells: int) -> tuple[int, int]:
+    """`chunking` for a kernel that keeps this many partial sums for each chunk."""
+    return chunking(rows, cells + 8, SUMS_BYTES // (8 * cells))
+
+
 def run(
     kernel: Any,
     matrices: tuple[Array, ...],
