@@ -7,8 +7,9 @@ Code that serves both devices takes `nimble(tensor)`, works on it with operators
 `library`, and hands the result to `to_device`.
 """
 
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -17,20 +18,23 @@ from torch import Tensor
 
 Array = NDArray[np.float64]
 Values = TypeVar("Values", Array, Tensor)
+Nimble: TypeAlias = Any  # an array on a CPU, and a tensor elsewhere
 CPU = torch.device("cpu")
 
 
-def to_host(*tensors: Tensor) -> list[Array]:
-    """Arrays with these values: views on a CPU, and copies for one wait on a GPU."""
-    if not (first := tensors[0]).is_cpu:
+def to_host(*tensors: Nimble) -> Sequence[Array]:
+    """Arrays with these values, all of one kind: views on a CPU, and copies for one wait on a GPU."""
+    if isinstance(first := tensors[0], np.ndarray):
+        return tensors
+    if not first.is_cpu:
         tensors = tuple(map(on_its_way, tensors))
         torch.cuda.current_stream(first.device).synchronize()
     return list(map(Tensor.numpy, tensors))
 
 
-def on_its_way(values: Tensor) -> Tensor:
-    """A tensor on the host that has these values after the next wait for the device."""
-    return values if values.is_cpu else values.to("cpu", non_blocking=True)
+def on_its_way(values: Nimble) -> Nimble:
+    """A copy on the host that has these values after the next wait for the device."""
+    return values if isinstance(values, np.ndarray) else values.to("cpu", non_blocking=True)
 
 
 def to_device(values: Any, device: torch.device) -> Tensor:
@@ -56,7 +60,7 @@ def filled(
     return values
 
 
-def nimble(values: Tensor) -> Any:
+def nimble(values: Tensor) -> Nimble:
     """An array on a CPU and the tensor itself elsewhere, for code that NumPy and torch spell alike."""
     return values.numpy() if values.is_cpu else values
 
@@ -70,9 +74,18 @@ def beside(like: Any, values: NDArray[Any]) -> Any:
     return values if isinstance(like, np.ndarray) else to_device(values, like.device)
 
 
+def alike(like: Nimble, values: Tensor) -> Nimble:
+    """The same for a tensor that is on that device already."""
+    return values.numpy() if isinstance(like, np.ndarray) else values
+
+
 def dots(a: Any, b: Any) -> Any:
     """The products of matching rows."""
     return np.vecdot(a, b) if isinstance(a, np.ndarray) else (a * b).sum(-1)
+
+
+def stack(parts: list[Nimble]) -> Nimble:
+    return np.array(parts) if isinstance(parts[0], np.ndarray) else torch.stack(parts)
 
 
 def as_array(values: Any) -> Array:

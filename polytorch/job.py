@@ -14,9 +14,11 @@ from polytorch.data.strays import Coverage, cover
 from polytorch.data.workers import Workers
 from polytorch.errors import InputError
 from polytorch.kernels import SMALL_WORK, choose_kernels
+from polytorch.kernels.basis import Basis
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.terms import count_terms, refuse_too_large
-from polytorch.model.polynomial import Polynomial, asked_limits, carried_terms
+from polytorch.model.planning import asked_limits, carried_terms, fit_basis
+from polytorch.model.polynomial import Polynomial
 from polytorch.settings import FitSettings
 from polytorch.solvers.preconditioner import all_rows_limit
 from polytorch.solvers.problem import Problem
@@ -120,42 +122,29 @@ class Job:
         started = clock()
 
         def problem_at(degree: int) -> Problem:
-            return self.problem(self.new_model(scaling="orthonormal", degree=degree), degree="auto")
+            return self.problem(scaling="orthonormal", degree=degree)
 
         assert isinstance(self.settings.degree, int)
         search = search_degrees(problem_at, self.settings.degree, self.kernels, self.settings.seed)
         settings, seconds = self._changed({"degree": search.degree}), self.seconds + clock() - started
         return replace(self, settings=settings, searching=False, search=search, seconds=seconds)
 
-    def new_model(self, **changes: object) -> Polynomial:
-        """The model of the settings, with these changes to them, before its scaling is fitted."""
-        schema, settings = self.source.schema, self._changed(changes)
-        assert settings.degree != "auto"
-        return Polynomial(
-            len(schema.inputs),
-            settings.degree,
-            len(schema.targets),
-            settings.scaling,
-            settings.interactions,
-            settings.intercept,
-        )
-
-    def problem(self, model: Polynomial, **changes: object) -> Problem:
-        """The objective for this model, whose scaling is fitted here unless it has been already."""
+    def problem(self, model: Polynomial | None = None, **changes: object) -> Problem:
+        """The objective, with these changes to the settings. A model keeps its scaling, or gets one here."""
         data, survey = self.selection.training.data, self.selection.training.survey
-        if not model.scaled:
-            model.scale_to(
-                survey,
-                self.coverage,
-                self.source.schema.flat,
-                self.settings.seed,
-                self.settings.loss == "huber",
-            )
-        elif len(model.terms) < len(carried_terms(model.settings, model.inputs, self.coverage)):
-            raise InputError(
-                "the model's scaling left out powers that these data can carry; call fit_scaling on them"
-            )
-        return Problem(data, survey, self.coverage, model.basis(data.device), self._changed(changes))
+        settings = self._changed(changes)
+        if model is not None and model.scaled:
+            if len(model.terms) < len(carried_terms(model.settings, model.inputs, self.coverage)):
+                raise InputError(
+                    "the model's scaling left out powers that these data can carry; call fit_scaling on them"
+                )
+            return Problem(data, survey, self.coverage, model.basis(data.device), settings)
+        terms, scales = fit_basis(settings, survey, self.coverage, settings.seed, settings.loss == "huber")
+        if model is not None:
+            model.install(terms, scales, self.source.schema.flat)
+        return Problem(
+            data, survey, self.coverage, Basis(terms, scales.to(data.device)), settings, self.searching
+        )
 
     def _changed(self, changes: dict[str, object]) -> FitSettings:
         return self.settings.model_copy(update=changes) if changes else self.settings

@@ -4,13 +4,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
 
 from polytorch.data.schema import Column
 from polytorch.fitting import fit
 from polytorch.prediction import predict
 from polytorch.settings import Scaling
+
+try:
+    from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError("polytorch.sklearn needs scikit-learn 1.6 or later; install it with pip") from error
 
 FLOATS = (np.float64, np.float32)
 
@@ -47,16 +51,12 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     inference: bool | Literal["auto"] = "auto"
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        # The fit's first pass checks every value, so scikit-learn need not.
-        checks = {"dtype": FLOATS, "ensure_all_finite": False}
         plain = all(type(each) is np.ndarray and each.dtype in FLOATS and each.size for each in (X, y))
-        X, y = validate_data(
-            self,
-            X,
-            y,
-            validate_separately=(checks, checks | {"ensure_2d": False}),
-            skip_check_array=plain and X.ndim == 2,
-        )
+        if plain and X.ndim == 2 and not hasattr(self, "feature_names_in_"):
+            self.n_features_in_ = X.shape[1]  # all that validation would do, in a tenth of a small fit's time
+        else:  # the fit's first pass checks every value, so scikit-learn need not
+            checks = {"dtype": FLOATS, "ensure_all_finite": False}
+            X, y = validate_data(self, X, y, validate_separately=(checks, checks | {"ensure_2d": False}))
         settings = {name: getattr(self, name) for name in self.__dataclass_fields__}
         self.result_ = fit(X, y, sample_weight=sample_weight, **settings)
         if hasattr(self, "feature_names_in_"):

@@ -55,6 +55,9 @@ def calculating() -> Iterator[None]:
     _hold_blas()
     try:
         with np.errstate(all="ignore"):
+            np.setbufsize(
+                1024
+            )  # or lines of under 8,192 values are copied to broadcast; errstate restores it
             yield
     finally:
         _release_blas()

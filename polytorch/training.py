@@ -36,7 +36,6 @@ def train(
     data = job.selection.training.data
     clock = data.journal.clock
     started = clock()
-    fresh, model = model is None, model or job.new_model()
     problem = job.problem(model)
     if settings.inference is True:
         refuse_unfactorable(problem.size, problem.size, "inference")
@@ -49,7 +48,7 @@ def train(
         ):
             notes.append(reason)
         else:
-            exact = solve(job, model=job.new_model(scaling="orthonormal"))
+            exact = solve(job, scaling="orthonormal")
     if exact is not None:
         logger.reference(float(np.mean(np.square(exact.rmse))))
 
@@ -58,12 +57,12 @@ def train(
     optimal = None if exact is None else predictor(exact.model, problem, job.kernels)
     monitor = Monitor(objective, logger, job.selection.validation, optimal)
     optimizer = Conjugate if settings.optimizer == "conjugate" else MiniBatch
-    if fresh:
+    if model is None:
         weights = problem.zeros(problem.size, problem.targets)
     else:
         weights = problem.free_part(model.stacked_weights().to(problem.device))
     solution = optimizer(objective, settings, monitor, settings.seed).descend(weights)
-    evidence = exact.evidence if exact and exact.model.terms.limits == model.terms.limits else None
+    evidence = exact.evidence if exact and exact.model.terms.limits == problem.basis.terms.limits else None
     if evidence is not None and settings.inference:
         evidence = replace(evidence, fitted=problem.expand(solution.weights).cpu())
     else:
@@ -73,7 +72,7 @@ def train(
     result.evidence = evidence
 
     if exact is not None and optimal is not None:
-        result.gap = measure_gap(problem, predictor(model, problem, job.kernels), optimal)
+        result.gap = measure_gap(problem, predictor(result.model, problem, job.kernels), optimal)
         result.check_method, result.check_seconds = exact.method, exact.seconds
         if not exact.converged:
             result.notes.append(
@@ -87,16 +86,15 @@ def train(
     return result
 
 
-def solve(job: Job, method: Method = "auto", model: Polynomial | None = None) -> Result:
-    """The closed form, with no warnings."""
+def solve(job: Job, method: Method = "auto", **changes: object) -> Result:
+    """The closed form, with these changes to the settings and with no warnings."""
     data = job.selection.training.data
     started, rows_before = data.journal.clock(), data.rows_read
-    model = job.new_model() if model is None else model
-    problem = job.problem(model)
+    problem = job.problem(None, **changes)
     solution = solve_exactly(problem, method)
     evidence = gather_evidence(problem, solution, job.settings, Kernels(problem.basis))
     rows_seen, data.rows_read = data.rows_read, rows_before
-    result = _result(job, model, problem, solution, rows_seen, data.journal.clock() - started)
+    result = _result(job, None, problem, solution, rows_seen, data.journal.clock() - started)
     result.evidence = evidence
     return result
 
@@ -113,10 +111,14 @@ def why_not_check(rows: int, terms: int, device: torch.device) -> str | None:
 
 
 def _result(
-    job: Job, model: Polynomial, problem: Problem, solution: Solution, rows_seen: int, seconds: float
+    job: Job, model: Polynomial | None, problem: Problem, solution: Solution, rows_seen: int, seconds: float
 ) -> Result:
     survey, validation = problem.survey, job.selection.validation
-    model.set_weights(problem.expand(solution.weights))
+    weights = problem.expand(solution.weights)
+    if model is None:
+        model = Polynomial.trained(problem.settings, problem.basis, as_array(weights), job.source.schema.flat)
+    else:
+        model.set_weights(weights)
     result = Result(
         model=model,
         schema=job.source.schema,

@@ -4,7 +4,8 @@ from polytorch.data.schema import Schema
 from polytorch.data.strays import Coverage
 from polytorch.errors import ConvergenceWarning, RankWarning, warn
 from polytorch.kernels.terms import count_terms
-from polytorch.model.polynomial import Polynomial, asked_limits
+from polytorch.model.planning import asked_limits
+from polytorch.model.polynomial import Polynomial
 from polytorch.result import Result
 from polytorch.solvers.accuracy import LEAST_GAP
 

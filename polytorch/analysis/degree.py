@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from polytorch.errors import InputError
-from polytorch.host import to_device
+from polytorch.host import Nimble, nimble, to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.kernels.terms import count_terms
 from polytorch.settings import FitSettings, TrainSettings
-from polytorch.solvers.accuracy import EXACT_FIT
 from polytorch.solvers.conjugate import Conjugate
 from polytorch.solvers.directions import conjugate_points
 from polytorch.solvers.factor import chunk_rows
@@ -86,7 +85,7 @@ def search_degrees(
     errors = losses @ share  # (degrees, targets)
     spreads = ((losses - errors[..., None]).square_() @ share.square()).sqrt()
     best = errors.argmin(0, keepdim=True)
-    exact = to_device((EXACT_FIT * problem.typical_length) ** 2 / problem.survey.total_weight, problem.device)
+    exact = to_device(problem.least_residual**2 / problem.survey.total_weight, problem.device)
     good = errors <= (errors + spreads).gather(0, best) + exact
     units = problem.basis.scales.target_scale.square() / problem.targets
     return DegreeSearch(
@@ -99,8 +98,8 @@ def search_degrees(
 def _leave_one_out(objective: Objective, rows: Rows, prefixes: Prefixes) -> tuple[Rows, Tensor]:
     """The rows that can be left out, and (degrees, targets, rows): their errors under fits to the others."""
     problem = objective.problem
-    zero = problem.zeros(problem.size, problem.targets)
-    coordinates = -prefixes.whiten(objective.on_sample(rows, zero).gradient)
+    slope = objective.on_sample(rows, nimble(problem.zeros(problem.size, problem.targets)))
+    coordinates = -prefixes.whiten(to_device(slope.gradient, problem.device))
     parts, freedoms = [], []
     for chunk in rows.split(chunk_rows(problem.size, problem.device)):
         whitened = prefixes.whiten(problem.contract(objective.kernels.design(Rows(chunk.x, chunk.y))))
@@ -125,11 +124,11 @@ class _Without(Objective):
         super().__init__(problem, kernels)
         self.held_out = held_out
 
-    def sums(self, weights: Tensor, dtype: torch.dtype, targeted: bool = True) -> Tensor:
+    def on_all(self, weights: Nimble, dtype: torch.dtype = torch.float64, targeted: bool = True) -> Slope:
         rows = self.held_out if targeted else self.held_out.untargeted()
-        return super().sums(weights, dtype, targeted) - self.kernels.gradient(
-            rows, weights, dtype, self.huber
-        )
+        whole, problem = super().on_all(weights, dtype, targeted), self.problem
+        sums = nimble(self.kernels.gradient(rows, self._model(weights), dtype, self.huber))
+        return Slope(whole.gradient - problem.contract(sums[:-1]), whole.loss - sums[-1])
 
     def trained(self, random: np.random.Generator) -> tuple[Tensor, Preconditioner]:
         problem = self.problem
@@ -156,12 +155,12 @@ def _held_out(objective: _Without, ends: list[int], random: np.random.Generator)
     prefixes = Prefixes(preconditioner.factor, ends)
     losses = []
     for target in range(problem.targets):
-        top = highest[:, target, None]
+        top = nimble(highest)[:, target, None]
 
-        def slope_at(weights: Tensor, top: Tensor = top) -> Slope:
+        def slope_at(weights: Nimble, top: Nimble = top) -> Slope:
             return objective.curvature(sample, weights - top)
 
-        points = conjugate_points(slope_at, top * prefixes.kept, prefixes.solve)
+        points = conjugate_points(slope_at, top * nimble(prefixes.kept), prefixes.newton)
         first, *later = islice(points, PROJECTION_STEPS if preconditioner.sample is None else 1)
         last = later[-1] if later else first
         fitted = objective.predict(rows.x, last.weights - last.newton * (last.step_size if later else 1)).T

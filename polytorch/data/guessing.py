@@ -26,7 +26,7 @@ def guess(
 ) -> tuple[Selection, Coverage]:
     """For unweighted rows that are read in place."""
     rows = data.source.span
-    sample = Sample(data.read(0, rows)).thinned(size, np.random.default_rng(seed))
+    sample = Sample(data.read(0, rows)).thinned(size, seed)
     drawn = Dataset.of(Resident(sample.rows, data.source.schema), data.device)
     try:
         survey = take_survey(drawn, kernels, len(sample), seed)

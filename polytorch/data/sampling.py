@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from polytorch.data.workers import Workers
 from polytorch.host import CPU, filled, nimble, to_device
 from polytorch.kernels.rows import Rows, positions, take
+
+REMEMBERED_ROWS = 8_192
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,11 @@ class Sample:
         index = positions(mask)
         return Sample(self.rows.take(index), take(self.counts(), index))
 
-    def thinned(self, size: int, random: np.random.Generator) -> "Sample":
+    def thinned(self, size: int, seed: int | np.random.Generator) -> "Sample":
         """An even subsample of at most `size` rows."""
         if size >= len(self):
             return self
-        index = even_positions(len(self), size, random).to(self.rows.x.device)
+        index = to_device(even_positions(len(self), size, seed), self.rows.x.device)
         if self.stands_for is None:
             counts = filled((size,), len(self) / size, index.device)
         else:
@@ -54,14 +57,21 @@ class Sample:
         return Sample(rows, torch.cat([part.counts() for part in parts]))
 
 
-def even_positions(rows: int, size: int, random: np.random.Generator) -> Tensor:
+def even_positions(rows: int, size: int, seed: int | np.random.Generator) -> NDArray[np.int64]:
     """One random position from each of `size` equal stretches, which suits sorted and periodic rows alike."""
+    return (_remembered if isinstance(seed, int) and size <= REMEMBERED_ROWS else _draw)(rows, size, seed)
+
+
+def _draw(rows: int, size: int, seed: int | np.random.Generator) -> NDArray[np.int64]:
     edges = np.arange(0.0, size + 1)
     edges *= rows / size
     np.rint(edges, out=edges)
-    drawn = random.random(size)
+    drawn = np.random.default_rng(seed).random(size)
     drawn *= edges[1:] - edges[:-1]
-    return torch.from_numpy(np.add(np.floor(drawn, out=drawn), edges[:-1], out=drawn).astype(np.int64))
+    return np.add(np.floor(drawn, out=drawn), edges[:-1], out=drawn).astype(np.int64)
+
+
+_remembered = lru_cache(maxsize=8)(_draw)  # drawing is a tenth of a small fit, and those come in loops
 
 
 class PrioritySampler:

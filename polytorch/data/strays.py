@@ -45,10 +45,9 @@ class Coverage:
         """At most `size` rows. Strays take up to a quarter of them."""
         if self.strays is None and (len(self.bulk) <= size or size == ROUGH_ROWS):
             return self.rough if size == ROUGH_ROWS else self.bulk
-        random = np.random.default_rng(seed)
         if self.strays is None:
-            return self.bulk.thinned(size, random)
-        strays = self.strays
+            return self.bulk.thinned(size, seed)
+        strays, random = self.strays, np.random.default_rng(seed)
         if len(strays) > size // 4:
             sampler = PrioritySampler(size // 4, strays.rows[:0], int(random.integers(2**63)))
             sampler.offer(strays.rows, _importance(strays.rows.x, self), strays.counts())
@@ -62,8 +61,8 @@ def cover(part: Part, degree: int, seed: int) -> Coverage:
     if len(sample) <= ROUGH_ROWS:
         rough, x = sample, as_array(sample.rows.x)
     else:
-        rough = sample.thinned(ROUGH_ROWS, random := np.random.default_rng(seed))
-        x = as_array(rough.rows.x)[even_positions(ROUGH_ROWS, GLIMPSE_ROWS, random).numpy()]
+        rough = sample.thinned(ROUGH_ROWS, seed)
+        x = as_array(rough.rows.x).take(even_positions(ROUGH_ROWS, GLIMPSE_ROWS, seed + 1), 0)
     glimpse = np.array(x.T, np.float64, order="C")
     glimpse.sort()
     count = glimpse.shape[1]

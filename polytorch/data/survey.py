@@ -1,6 +1,7 @@
 """The first pass: checks every value, measures every column and draws a sample."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -83,7 +84,7 @@ def take_survey(data: Dataset, kernels: type[Kernels], sample_size: int, seed: i
     )
 
 
-def _merged(summaries: list[Array], weights: tuple[float, ...]) -> Array:
+def _merged(summaries: Sequence[Array], weights: tuple[float, ...]) -> Array:
     """One summary of all the batches. Its pivot is their mean."""
     low, high, linear, square, pivots = np.array(summaries).swapaxes(0, 1)
     weight = np.array(weights)

@@ -21,7 +21,7 @@ from polytorch.fitting import closed_form, fit_source
 from polytorch.host import CPU
 from polytorch.job import choose_device
 from polytorch.kernels.terms import count_terms
-from polytorch.model.polynomial import asked_limits
+from polytorch.model.planning import asked_limits
 from polytorch.report.loggers import Loggers
 from polytorch.report.progress import ProgressBar
 from polytorch.result import Result

@@ -92,9 +92,11 @@ class Basis:
             value = monic[power]
             value *= monic[power - 1]
             value -= coupling[power, :, None] if power == 1 else coupling[power, :, None] * monic[power - 2]
-        monic *= gain[1:, :, None]
+        if len(u) == 1:
+            monic *= gain[1:, :, None]
         for start, stop, power, column in terms.pure_powers if len(u) > 1 else ():
-            out[start:stop] = monic[power - 1, column : column + stop - start]
+            inputs = slice(column, column + stop - start)
+            xp.multiply(monic[power - 1, inputs], gain[power, inputs, None], out=out[start:stop])
         for start, stop, first, rest in terms.runs:
             xp.multiply(out[first], out[rest : rest + stop - start], out=out[start:stop])
         return to_device(out, self.device)

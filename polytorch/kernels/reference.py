@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.host import dots, empty, library, nimble, to_device
+from polytorch.host import Nimble, dots, empty, library, nimble, stack, to_device
 from polytorch.kernels.basis import Basis
+from polytorch.kernels.expanded import Expanded
 from polytorch.kernels.rows import Rows
 
 KEPT_VALUES = 2**21  # the most features to keep between passes: 16 MB
@@ -34,19 +35,21 @@ class Kernels:
 
     def __init__(self, basis: Basis) -> None:
         self.basis = basis
-        self._kept: dict[Tensor, Any] = {}  # what `_features` and `_targets` give; tensors hash by identity
+        self._kept: dict[int, tuple[Rows, Expanded]] = {}  # by the identity of the inputs
 
-    def keep(self, rows: Rows) -> bool:
-        """These rows will come again, unchanged. If they are few, compute their features once, and say so."""
-        if rows.x in self._kept:
-            return True
-        room = KEPT_VALUES - sum(math.prod(each.shape) for each in self._kept.values())
-        if type(self) is Kernels and len(rows) * (len(self.basis.terms) + rows.y.shape[1]) <= room:
-            self._kept |= {rows.x: self._features(rows.x, torch.float64), rows.y: self._targets(rows.y)}
-        return self.keeps(rows.x)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": {}}  # identities mean nothing in another process
+
+    def keep(self, rows: Rows) -> Expanded | None:
+        """These rows will come again, unchanged. If they are few, expand them once."""
+        if type(self) is Kernels and not self.keeps(rows.x):
+            columns = len(self.basis.terms) + rows.y.shape[1]
+            if (len(rows) + sum(len(each) for each, _ in self._kept.values())) * columns <= KEPT_VALUES:
+                self._kept[id(rows.x)] = rows, self._expanded(rows, torch.float64)
+        return self._expanded(rows, torch.float64) if self.keeps(rows.x) else None
 
     def keeps(self, x: Tensor) -> bool:
-        return x in self._kept
+        return id(x) in self._kept
 
     @staticmethod
     @np.errstate(all="ignore")
@@ -58,20 +61,18 @@ class Kernels:
         """
         x, y = nimble(rows.x).T, nimble(rows.y).T
         xp, count, columns = library(x), len(rows), len(x) + len(y)
-        size = min(max((2**15 if rows.x.is_cpu else 2**25) // columns, 256), count)
-        parts = xp.empty((5, -(-count // size), columns), dtype=xp.float64, device=x.device)
-        table = xp.empty((columns, size), dtype=xp.float64, device=x.device)
-        for part, start in enumerate(range(0, count, size)):
+        size = min(max((2**16 if rows.x.is_cpu else 2**25) // columns, 256), count)
+        table, parts = xp.empty((columns, size), dtype=xp.float64, device=x.device), []
+        for start in range(0, count, size):
             chunk, span = table[:, : count - start], slice(start, start + size)
             chunk[: len(x)], chunk[len(x) :] = x[:, span], y[:, span]
-            if not part:
-                parts[4] = chunk[:, 0]
-            low, high, linear, square, pivot = parts[:, part]
-            low[:], high[:] = xp.amin(chunk, 1), xp.amax(chunk, 1)
+            if not start:
+                pivot = chunk[:, 0] * 1  # a copy
+            low, high = xp.amin(chunk, 1), xp.amax(chunk, 1)
             chunk -= pivot[:, None]
             weighted = chunk if rows.weight is None else chunk * nimble(rows.weight)[span]
-            linear[:], square[:] = weighted.sum(1), dots(weighted, chunk)
-        summary = parts[:, 0] if count == size else merge_summaries(parts[:4], parts[4, 0])
+            parts.append(stack([low, high, weighted.sum(1), dots(weighted, chunk), pivot]))
+        summary = parts[0] if count == size else merge_summaries(stack(parts).swapaxes(0, 1)[:4], pivot)
         return to_device(summary, rows.x.device)
 
     @np.errstate(all="ignore")
@@ -87,7 +88,9 @@ class Kernels:
 
     def square_sums(self, x: Tensor, weights: Tensor) -> Tensor:
         """(rows,): the sum of each row's squared predictions."""
-        return self.evaluate(x, weights).square_().sum(1)
+        squares = nimble(self.evaluate(x, weights)).T
+        squares *= squares
+        return to_device(squares.sum(0), x.device)
 
     def gradient(
         self, rows: Rows, weights: Tensor, dtype: torch.dtype = torch.float64, huber: Tensor | None = None
@@ -98,20 +101,13 @@ class Kernels:
         target, it is weight·(2δ|r| - δ²) beyond δ. If `rows.y` has no columns, the scaled targets are zero.
         """
         dtype = without_tf32(dtype, weights.device)
-        factors = nimble(weights if dtype == torch.float64 else weights.to(dtype)).T
-        xp, limit = library(factors), None if huber is None else nimble(huber)[:, None]
-        sums = xp.zeros((factors.shape[1] + 1, len(factors)), dtype=xp.float64, device=factors.device)
+        factors = nimble(weights if dtype == torch.float64 else weights.to(dtype))
+        xp, limit = library(factors), None if huber is None else nimble(huber)
+        sums = xp.zeros((len(factors) + 1, factors.shape[1]), dtype=xp.float64, device=factors.device)
         for chunk in rows.split(self._chunk_rows(rows.x)):
-            features = self._features(chunk.x, dtype)
-            residual = factors @ features
-            if chunk.y.shape[1]:
-                residual -= self._targets(chunk.y)
-            pull = residual if limit is None else residual.clip(-limit, limit)
-            lever = residual if limit is None else 2 * residual - pull
-            if chunk.weight is not None:
-                pull = pull * nimble(chunk.weight)
-            sums[:-1] += features @ xp.asarray(pull.T, dtype=features.dtype)
-            sums[-1] += dots(pull, xp.asarray(lever, dtype=pull.dtype))
+            gradient, loss = self._expanded(chunk, dtype).sums(factors, limit)
+            sums[:-1] += gradient
+            sums[-1] += loss
         return to_device(sums, self.basis.device)
 
     @staticmethod
@@ -128,19 +124,27 @@ class Kernels:
 
     def design(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Tensor:
         """(terms, rows): the features of a few rows times the roots of their weights. Not to be changed."""
-        features = to_device(self._features(rows.x, dtype), self.basis.device)
-        return features if rows.weight is None else features * rows.weight.sqrt().to(dtype)
+        features = self._features(rows.x, dtype)
+        if rows.weight is not None:
+            features = features * library(features).asarray(nimble(rows.weight) ** 0.5, dtype=features.dtype)
+        return to_device(features, self.basis.device)
 
     def _chunk_rows(self, x: Tensor) -> int:
-        return len(x) if x in self._kept else self.basis.chunk_rows()
+        return x.shape[0] if self.keeps(x) else self.basis.chunk_rows()
 
-    def _features(self, x: Tensor, dtype: torch.dtype) -> Any:
-        kept = dtype == torch.float64 and x in self._kept
-        return self._kept[x] if kept else nimble(self.basis.features(x, dtype))
+    def _features(self, x: Tensor, dtype: torch.dtype) -> Nimble:
+        if dtype == torch.float64 and self.keeps(x):
+            return self._kept[id(x)][1].features
+        return nimble(self.basis.features(x, dtype))
 
-    def _targets(self, y: Tensor) -> Any:
-        """(targets, rows), scaled."""
-        return self._kept[y] if y in self._kept else self.basis.target_rows(y)
+    def _expanded(self, rows: Rows, dtype: torch.dtype) -> Expanded:
+        if dtype == torch.float64 and (kept := self._kept.get(id(rows.x))) and kept[0] is rows:
+            return kept[1]
+        return Expanded(
+            self._features(rows.x, dtype),
+            self.basis.target_rows(rows.y) if rows.y.shape[1] else None,
+            None if rows.weight is None else nimble(rows.weight),
+        )
 
 
 def without_tf32(dtype: torch.dtype, device: torch.device) -> torch.dtype:

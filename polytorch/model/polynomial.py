@@ -10,39 +10,22 @@ from torch import Tensor, nn
 from polytorch.data.arrays import as_source
 from polytorch.data.dataset import Dataset
 from polytorch.data.selection import select_rows
-from polytorch.data.strays import Coverage, cover
-from polytorch.data.survey import Survey
+from polytorch.data.strays import cover
 from polytorch.errors import InputError
-from polytorch.host import CPU
+from polytorch.host import CPU, Array
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis, Scales, features
 from polytorch.kernels.terms import Terms, plan_terms
 from polytorch.model.autograd import are_plain_values, scaled_predictions
-from polytorch.model.scaling import fit_scales, power_scales
+from polytorch.model.planning import asked_limits, fit_basis
+from polytorch.model.scaling import power_scales
 from polytorch.settings import ModelSettings, Scaling
 from polytorch.threads import calculating
 
 
-def asked_limits(settings: ModelSettings, inputs: int) -> tuple[int, ...]:
-    """The highest power of each input that the settings allow."""
-    if settings.degree == "auto":
-        raise InputError("degree: auto needs data to choose from; pass it to polytorch.fit")
-    if isinstance(settings.degree, int):
-        return (settings.degree,) * inputs
-    if len(settings.degree) != inputs:
-        raise InputError(f"degree lists {len(settings.degree)} limits, but there are {inputs} inputs")
-    return settings.degree
-
-
-def carried_terms(settings: ModelSettings, inputs: int, coverage: Coverage) -> Terms:
-    """The terms asked for, less the powers that an input with few distinct values cannot carry."""
-    asked = asked_limits(settings, inputs)
-    limits = list(asked)
-    for column, levels in coverage.levels.items():
-        # With no intercept, the origin is one more point that the polynomial passes through.
-        count = len(levels) + (not settings.intercept and not bool((levels == 0).any()))
-        limits[column] = min(limits[column], count - 1)
-    return plan_terms(tuple(limits), max(asked), settings.interactions)
+def _shapes(terms: Terms, targets: int) -> tuple[tuple[int, ...], ...]:
+    """Of `weight` and `bias`."""
+    return (targets, len(terms) - 1), (targets,)
 
 
 class Polynomial(nn.Module):
@@ -53,6 +36,12 @@ class Polynomial(nn.Module):
     `.float()`, so inputs with large offsets keep their resolution.
     """
 
+    inputs: int
+    degree: int
+    targets: int
+    settings: ModelSettings
+    weight: nn.Parameter
+    bias: nn.Parameter
     terms: Terms
     _sizes: tuple[int, ...]
     center: Tensor
@@ -74,17 +63,26 @@ class Polynomial(nn.Module):
         super().__init__()
         if inputs < 1 or targets < 1:
             raise InputError(f"inputs and targets must be at least 1, not {inputs} and {targets}")
-        self.inputs, self.targets = inputs, targets
-        self.settings = ModelSettings.parse(
+        settings = ModelSettings.parse(
             {"degree": degree, "scaling": scaling, "interactions": interactions, "intercept": intercept}
         )
-        limits = asked_limits(self.settings, inputs)
-        self.degree = max(limits)
-        terms = plan_terms(limits, self.degree, interactions)
-        self.weight = nn.Parameter(torch.zeros(targets, len(terms) - 1, dtype=torch.float64))
-        self.bias = nn.Parameter(torch.zeros(targets, dtype=torch.float64))
+        limits = asked_limits(settings, inputs)
+        terms = plan_terms(limits, max(limits), interactions)
+        weight, bias = (torch.zeros(shape, dtype=torch.float64) for shape in _shapes(terms, targets))
+        self._set_up(settings, terms, weight, bias)
         plain = power_scales(terms, np.zeros(inputs), np.ones(inputs), targets)
         self._hold(terms, plain, flat=False, scaled=False)
+
+    @classmethod
+    def trained(cls, settings: ModelSettings, basis: Basis, weights: Array, flat: bool) -> Self:
+        """A module on the CPU, with the scaling of `basis` and weights in the form of `stacked_weights`."""
+        model = cls.__new__(cls)
+        nn.Module.__init__(model)
+        own = {name: getattr(settings, name) for name in ("degree", "scaling", "interactions", "intercept")}
+        weight, bias = torch.from_numpy(weights[1:].T.copy()), torch.from_numpy(weights[0].copy())
+        model._set_up(ModelSettings.parse(own), basis.terms, weight, bias)
+        model._hold(basis.terms, basis.scales, flat, scaled=True)
+        return model
 
     @calculating()
     def fit_scaling(self, x: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -96,7 +94,7 @@ class Polynomial(nn.Module):
         self.require_shape(len(source.schema.inputs), len(source.schema.targets))
         kernels = choose_kernels(source.device, source.span, self.inputs)
         part = select_rows(Dataset.of(source, source.device), kernels).training
-        self.scale_to(part.survey, cover(part, self.degree, seed=0), source.schema.flat, seed=0)
+        self.install(*fit_basis(self.settings, part.survey, cover(part, self.degree, 0)), source.schema.flat)
         return self
 
     def forward(self, x: Tensor) -> Tensor:
@@ -139,32 +137,27 @@ class Polynomial(nn.Module):
                 f"{inputs} and {targets}"
             )
 
-    def scale_to(
-        self, survey: Survey, coverage: Coverage, flat: bool, seed: int, robust: bool = False
-    ) -> None:
-        """`fit_scaling`, for rows that have been surveyed already."""
-        settings = self.settings
-        terms = carried_terms(settings, self.inputs, coverage)
-        scales = fit_scales(settings.scaling, terms, survey, coverage, settings.intercept, robust, seed)
-        self._install(terms, scales, flat)
-
     def extra_repr(self) -> str:
         return (
             f"inputs={self.inputs}, degree={self.settings.degree}, targets={self.targets}, "
             f"scaling={self.settings.scaling!r}, terms={len(self.terms)}"
         )
 
-    def _install(self, terms: Terms, scales: Scales, flat: bool) -> None:
+    def install(self, terms: Terms, scales: Scales, flat: bool) -> None:
         """Take over fitted scales, with weights of zero. An optimiser's parameters stay the same."""
         self._hold(terms, scales, flat, scaled=True)
-        for parameter, shape in ((self.weight, (self.targets, len(terms) - 1)), (self.bias, (self.targets,))):
+        for parameter, shape in zip((self.weight, self.bias), _shapes(terms, self.targets), strict=True):
             parameter.data, parameter.grad = parameter.new_zeros(shape), None
+
+    def _set_up(self, settings: ModelSettings, terms: Terms, weight: Tensor, bias: Tensor) -> None:
+        vars(self).update(settings=settings, inputs=terms.inputs, degree=terms.degree, targets=bias.shape[0])
+        self._parameters.update(weight=nn.Parameter(weight), bias=nn.Parameter(bias))
 
     def _hold(self, terms: Terms, scales: Scales, flat: bool, scaled: bool) -> None:
         vars(self).update(terms=terms, _sizes=terms.stages[1])
-        buffers, device = dict(zip(Scales._fields, scales, strict=True)), self.weight.device
-        facts = {"limits": terms.limits, "scaled": scaled, "stages": terms.stages[0]}
-        buffers.update({name: torch.from_numpy(np.array(values)) for name, values in facts.items()})
+        buffers, device = scales._asdict(), self.weight.device
+        for name, values in (("limits", terms.limits), ("scaled", scaled), ("stages", terms.stages[0])):
+            buffers[name] = torch.from_numpy(np.array(values))
         if flat:
             buffers["target_center"] = scales.target_center[0]
         if not device == scales.center.device == CPU:
@@ -190,5 +183,5 @@ class Polynomial(nn.Module):
             scales = Scales(*(values.clone() for values in numbers))
             flat = scales.target_center.dim() == 0
             terms = plan_terms(tuple(limits.tolist()), self.degree, self.settings.interactions)
-            self._install(terms, scales._replace(target_center=scales.target_center.reshape(-1)), flat)
+            self.install(terms, scales._replace(target_center=scales.target_center.reshape(-1)), flat)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -11,7 +11,7 @@ from polytorch.data.sampling import even_positions
 from polytorch.data.schema import Schema
 from polytorch.data.source import Source
 from polytorch.errors import InputError
-from polytorch.host import CPU
+from polytorch.host import CPU, to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 
@@ -95,4 +95,4 @@ def _as_targets(y: Any, rows: int, schema: Schema) -> Source:
 def _thinned(rows: Rows, size: int) -> Rows:
     if len(rows) <= size:
         return rows
-    return rows.take(even_positions(len(rows), size, np.random.default_rng(0)).to(rows.x.device))
+    return rows.take(to_device(even_positions(len(rows), size, 0), rows.x.device))

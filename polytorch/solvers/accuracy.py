@@ -7,17 +7,16 @@ from polytorch.data.sampling import Sample
 from polytorch.host import Array, to_host
 from polytorch.kernels.basis import Basis
 from polytorch.model.scaling import power_scales
-from polytorch.solvers.factor import Factor, Spectral, chunk_rows, triangle
+from polytorch.solvers.factor import EPSILONS, Factor, Spectral, chunk_rows, triangle
 from polytorch.solvers.problem import Problem
 
 MAX_CONDITION = 1e9
 LEAST_GAP = 2e-9  # the closed form, which measures the gap, is itself no better
-EXACT_FIT = 1e-6  # residuals count as at least this share of the targets' spread
 
 
 def gap_unit(problem: Problem, residual: Array) -> Array:
     """(targets,): what the gap divides by, given the length of the optimal residual."""
-    return np.maximum(residual, EXACT_FIT * problem.typical_length + 1e-300)
+    return np.maximum(residual, problem.least_residual)
 
 
 class Rounding:
@@ -38,7 +37,7 @@ class Rounding:
 
 
 def rounding_gap(growth: float, dtype: torch.dtype = torch.float64) -> float:
-    return growth * torch.finfo(dtype).eps + LEAST_GAP
+    return growth * EPSILONS[dtype] + LEAST_GAP
 
 
 def beyond_precision(problem: Problem, factor: Factor, sample: Sample) -> bool:

@@ -7,12 +7,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from polytorch.data.sampling import Sample
 from polytorch.errors import DivergedError
-from polytorch.host import nimble, on_its_way, to_device
+from polytorch.host import Nimble, library, nimble, on_its_way, to_device
 from polytorch.kernels.rows import Rows
 from polytorch.settings import TrainSettings
 from polytorch.solvers.directions import Point, conjugate_points
@@ -50,33 +49,35 @@ class Conjugate:
         self._precision = Precision(objective, self.preconditioner, self._tolerance)
         self._epochs = 0
 
-    def descend(self, weights: Tensor) -> Solution:
-        quick = self.preconditioner.exact or self._objective.kept  # a sample would save no time
-        if self._steered and (self._problem.robust or not quick):
-            weights = self._warm_up(weights)
+    def descend(self, start: Tensor) -> Solution:
+        weights, warm = (
+            nimble(start),
+            not self._steered or (self.preconditioner.exact and not self._problem.robust),
+        )
         while True:
             gauge = Gauge(self._objective, self.preconditioner, self._tolerance)
+            if not warm:
+                weights = self._warm_up(weights, gauge)
             (point, reading), stop = self._on_all_rows(weights, gauge)
             if stop is not None:
                 break
             self.preconditioner = self._builder.redrawn(self.preconditioner)
             self._precision = Precision(self._objective, self.preconditioner, self._tolerance)
             self._redraws -= 1
-            far = reading.distance > self._noise(self.preconditioner.rows)
-            weights = self._warm_up(torch.zeros_like(weights)) if far else point.weights
+            warm = not reading.distance > self._noise(self.preconditioner.rows)
+            weights = point.weights if warm else library(weights).zeros_like(weights)
         weights = point.weights
         if self._steered and self.preconditioner.exact and stop == "converged":
-            # This refines the last digits at no cost.
-            weights = to_device(nimble(weights) - nimble(point.newton), weights.device)
-        return gauge.conclude(weights, point.slope.loss, reading, stop, "conjugate")
+            weights = weights - point.newton  # this refines the last digits at no cost
+        return gauge.conclude(to_device(weights, start.device), point.slope.loss, reading, stop, "conjugate")
 
-    def _on_all_rows(self, weights: Tensor, gauge: Gauge) -> tuple[_Visit, Status | None]:
+    def _on_all_rows(self, weights: Nimble, gauge: Gauge) -> tuple[_Visit, Status | None]:
         """The best point reached and why descent stopped, or None if it needs a better preconditioner."""
         factor = self.preconditioner.factor if self._steered else self._builder.identity
         visits: list[_Visit] = []
         precision = self._precision
         points = partial(huber_points, self._objective) if self._problem.robust else conjugate_points
-        for point in points(self._slope_on_all, weights, factor.solve):
+        for point in points(self._slope_on_all, weights, factor.newton):
             reading = self._visit(point, gauge)
             if not math.isfinite(reading.distance):
                 break
@@ -104,21 +105,20 @@ class Conjugate:
         precision.give_up()
         return self._on_all_rows(weights, gauge)
 
-    def _slope_on_all(self, weights: Tensor) -> Slope:
+    def _slope_on_all(self, weights: Nimble) -> Slope:
         self._epochs += 1
         return self._precision.slope(weights)
 
-    def _warm_up(self, weights: Tensor) -> Tensor:
+    def _warm_up(self, weights: Nimble, gauge: Gauge) -> Nimble:
         """Steps on a sample, until its own noise is all that is left, and then one on a share of the rows."""
         problem = self._problem
-        gauge = Gauge(self._objective, self.preconditioner, self._tolerance)
         sample = self.preconditioner.sample or problem.coverage.whole()
         weights = self._on_sample(sample, weights, gauge)
-        if problem.robust or problem.survey.rows * HEAD < 6 * len(sample):
+        if problem.robust or self._objective.kept or problem.survey.rows * HEAD < 6 * len(sample):
             return weights
         return self._on_head(weights, gauge, self._noise(len(sample)))
 
-    def _on_sample(self, sample: Sample, weights: Tensor, gauge: Gauge) -> Tensor:
+    def _on_sample(self, sample: Sample, weights: Nimble, gauge: Gauge) -> Nimble:
         rows = sample.weighted
         if self._problem.robust:  # least squares only gives a start, which huge outliers would spoil
             problem = self._problem
@@ -129,7 +129,7 @@ class Conjugate:
         slope_at = partial(self._objective.on_sample, rows, dtype=self._precision.dtype)
         noise = self._noise(len(sample))
         factor = self.preconditioner.factor
-        for point in islice(conjugate_points(slope_at, weights, factor.solve), WARM_UP_STEPS):
+        for point in islice(conjugate_points(slope_at, weights, factor.newton), WARM_UP_STEPS):
             reading, reached = self._visit(point, gauge, len(sample)), point.weights
             if reading.distance < noise:
                 break
@@ -141,11 +141,13 @@ class Conjugate:
         self._precision.plan(reading, noise)
         return reached if math.isfinite(reading.distance) else weights
 
-    def _on_head(self, weights: Tensor, gauge: Gauge, noise: float) -> Tensor:
+    def _on_head(self, weights: Nimble, gauge: Gauge, noise: float) -> Nimble:
         slope = self._objective.on_head(weights, HEAD, self._precision.dtype)
-        newton = self.preconditioner.factor.solve(slope.gradient)
+        newton = self.preconditioner.factor.newton(slope.gradient)
         rows = int(self._problem.survey.rows * HEAD)
-        reading = self._visit(Point(weights, slope, newton, torch.ones_like(slope.loss)), gauge, rows)
+        reading = self._visit(
+            Point(weights, slope, newton, library(newton).ones_like(slope.loss)), gauge, rows
+        )
         # On sorted rows the step is far longer than the sample's noise can explain, and is not taken.
         if not reading.distance < 3 * noise:
             return weights
@@ -159,7 +161,7 @@ class Conjugate:
     def _visit(self, point: Point, gauge: Gauge, batch_rows: int | None = None) -> Reading:
         """Read the gauge at a point and record it. The batch is every row unless its size is given."""
         # These copies have arrived once the gauge, which waits for the device, has been read.
-        loss, step_size = map(on_its_way, (point.slope.loss, point.step_size))
+        loss, step_size = on_its_way(point.slope.loss), on_its_way(point.step_size)
         newton = point.newton if self._steered else None
         reading = gauge.read(point.weights, point.slope, self._precision.dtype, newton)
         if batch_rows is None:

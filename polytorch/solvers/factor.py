@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from polytorch.errors import InputError
-from polytorch.host import Array, as_array, nimble, to_device
+from polytorch.host import Array, Nimble, as_array, beside, nimble, to_device
 from polytorch.threads import threaded_torch
 
 RANK_CUTOFF = 1e-13  # singular values below this share of the largest count as zero
+EPSILONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
 MAX_FACTORED_TERMS = 12_000
-SMALL_TERMS = 72
+SMALL_TERMS = 128
 LARGE_TERMS = 600  # from here on, one product or factorisation is long enough to share between threads
 
 
@@ -54,6 +55,10 @@ class Factor(ABC):
     def solve(self, gradient: Tensor) -> Tensor:
         return self.from_whitened(self.to_whitened(gradient))
 
+    def newton(self, gradient: Nimble) -> Nimble:
+        """`solve`, for the steps of descent."""
+        return nimble(self.solve(to_device(gradient, self.norms.device)))
+
     def root(self) -> Tensor:
         """T itself."""
         return self.from_whitened(torch.eye(self.rank, dtype=torch.float64, device=self.norms.device))
@@ -77,14 +82,20 @@ class Identity(Factor):
     def to_whitened(self, gradient: Tensor) -> Tensor:
         return gradient / self._norm
 
+    def newton(self, gradient: Nimble) -> Nimble:
+        return gradient / self._norm**2
+
 
 class Cholesky(Factor):
     """From AᵀA: quick, but it squares the condition number. Get one from `cholesky`."""
 
     squared = True
 
-    def __init__(self, lower: Tensor, norms: Tensor) -> None:
-        self._lower, self.norms, self.rank = lower, norms, len(lower)
+    def __init__(self, products: Tensor) -> None:
+        self.norms, self.rank = _lengths(products.diagonal().sqrt()), len(products)
+        inverse = self.norms.reciprocal().to(products.dtype)
+        with threaded_torch(len(products) >= LARGE_TERMS):
+            self._lower = lower = torch.linalg.cholesky(products.mul_(inverse).mul_(inverse.T).T)
         # Two steps of the power method at each end of the spectrum. The start is fixed and unstructured.
         start = (
             torch.arange(4 * len(lower), dtype=lower.dtype, device=lower.device).square_().sin_().view(-1, 4)
@@ -112,10 +123,18 @@ class SmallCholesky(Factor):
 
     squared = True
 
-    def __init__(self, equilibrated: Array, norms: Array, condition: float, device: torch.device) -> None:
-        self.norms, self.rank, self.condition = to_device(norms, device), len(norms), condition
-        self._device, root = device, np.linalg.inv(np.linalg.cholesky(equilibrated).T) / norms
-        self._root = nimble(to_device(root, device))
+    def __init__(self, products: Array, device: torch.device) -> None:
+        norms = np.sqrt(products.diagonal())[:, None]
+        equilibrated = products / (norms * norms.T)
+        root = _inverse(np.linalg.cholesky(equilibrated).T)
+        # The largest sum over a row bounds each end of the spectrum, at a fraction of its cost.
+        ends = abs(np.array([equilibrated, root @ root.T])).sum(2).max(1).tolist()
+        self.norms, self.rank, self.condition = (
+            to_device(norms, device),
+            len(norms),
+            math.sqrt(math.prod(ends)),
+        )
+        self._device, self._root = device, beside(nimble(self.norms), root / norms)
 
     def from_whitened(self, values: Tensor) -> Tensor:
         return to_device(self._root @ nimble(values), self._device)
@@ -123,8 +142,8 @@ class SmallCholesky(Factor):
     def to_whitened(self, gradient: Tensor) -> Tensor:
         return to_device(self._root.T @ nimble(gradient), self._device)
 
-    def solve(self, gradient: Tensor) -> Tensor:
-        return to_device(self._root @ (self._root.T @ nimble(gradient)), self._device)
+    def newton(self, gradient: Nimble) -> Nimble:
+        return self._root @ (self._root.T @ gradient)
 
     def root(self) -> Tensor:
         return to_device(self._root, self._device)
@@ -165,32 +184,27 @@ def svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return torch.linalg.svd(matrix, full_matrices=False, driver="gesvd" if matrix.is_cuda else None)
 
 
+def _inverse(upper: Nimble) -> Array:
+    if len(upper) <= 20:  # beyond this, torch's dearer call is repaid: it knows that the matrix is triangular
+        return np.linalg.inv(upper)
+    matrices = map(torch.from_numpy, (upper, np.eye(len(upper))))
+    return torch.linalg.solve_triangular(*matrices, upper=True).numpy()
+
+
 def _lengths(norms: Tensor) -> Tensor:
     return norms.where(norms > 0, 1.0).double()[:, None]
 
 
 def cholesky(products: Tensor, error: float) -> Factor | None:
     """The factor of AᵀA, which is overwritten; None if rounding would leave it wrong by more than `error`."""
-    most = error / torch.finfo(products.dtype).eps  # the square of the highest condition number
-    if len(products) <= SMALL_TERMS:
-        values = as_array(products).astype(np.float64, copy=False)
-        lengths = np.sqrt(values.diagonal())[:, None]
-        values = values / lengths / lengths.T
-        if not math.isfinite(values.sum()):
-            return None
-        spectrum = np.linalg.eigvalsh(values).tolist()
-        lowest, highest = spectrum[0], spectrum[-1]
-        if highest > most * lowest:
-            return None
-        return SmallCholesky(values, lengths, math.sqrt(highest / lowest), products.device)
-    norms = _lengths(products.diagonal().sqrt())
-    inverse = norms.reciprocal().to(products.dtype)
-    with threaded_torch(len(products) >= LARGE_TERMS):
-        lower, failed = torch.linalg.cholesky_ex(products.mul_(inverse).mul_(inverse.T).T)
-    if failed:
+    try:
+        if len(products) <= SMALL_TERMS:
+            factor: Factor = SmallCholesky(as_array(products).astype(np.float64, copy=False), products.device)
+        else:
+            factor = Cholesky(products)
+    except (np.linalg.LinAlgError, torch.linalg.LinAlgError):
         return None
-    factor = Cholesky(lower, norms)
-    return factor if factor.condition**2 <= most else None
+    return factor if factor.condition**2 * EPSILONS[products.dtype] <= error else None
 
 
 def triangle(chunks: Iterable[Tensor], width: int, device: torch.device) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.host import as_array, to_host
+from polytorch.host import Nimble, as_array, nimble, to_host
 from polytorch.solvers.accuracy import Rounding, beyond_precision, gap_unit, rounding_gap
 from polytorch.solvers.huber import rests_on_few_rows
 from polytorch.solvers.objective import Objective, Slope
@@ -43,27 +43,30 @@ class Gauge:
         self._margin = preconditioner.slack**0.5 * (HUBER_MARGIN if self._problem.robust else 1)
 
     def read(
-        self, weights: Tensor, slope: Slope, dtype: torch.dtype, newton: Tensor | None = None
+        self, weights: Nimble, slope: Slope, dtype: torch.dtype, newton: Nimble | None = None
     ) -> Reading:
         """From the slope on all rows. `newton` is the preconditioned gradient, if that is known already."""
         if newton is None:
-            newton = self._preconditioner.factor.solve(slope.gradient)
+            newton = self._preconditioner.factor.newton(slope.gradient)
         problem, huber = self._problem, self._objective.huber
         # The host waits here, once per pass.
         place, step, gradient, loss, *threshold = to_host(
-            weights, newton, *slope, *(() if huber is None else (huber,))
+            weights, newton, *slope, *(() if huber is None else (nimble(huber),))
         )
         residual = problem.residual_length(loss, *threshold)
         error = np.sqrt(np.abs(np.vecdot(gradient.T, step.T)))
         most, unit = error * self._margin, gap_unit(problem, residual)
         bound, growth = most / gap_unit(problem, residual - most), self._rounding(place, unit)
-        distance = float((error / unit).max()) if math.isfinite(sum(loss.tolist())) else math.inf
+        distance, bound, highest_loss = np.array([error / unit, bound, loss]).max(1).tolist()
         return Reading(
-            distance, float(bound.max()), rounding_gap(growth, dtype), rounding_gap(growth, torch.float32)
+            distance if math.isfinite(highest_loss) else math.inf,
+            bound,
+            rounding_gap(growth, dtype),
+            rounding_gap(growth, torch.float32),
         )
 
     def conclude(
-        self, weights: Tensor, loss: Tensor, reading: Reading, otherwise: Status, method: str
+        self, weights: Tensor, loss: Nimble, reading: Reading, otherwise: Status, method: str
     ) -> Solution:
         """The solution at these weights. `otherwise` is why the optimiser stopped, if not by converging."""
         preconditioner, gap = self._preconditioner, reading.gap

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from polytorch.data.shuffle import Bookmark, shuffled_batches
 from polytorch.errors import DivergedError
-from polytorch.host import nimble, to_device
+from polytorch.host import Nimble, nimble, to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.settings import TrainSettings
@@ -94,15 +94,13 @@ class MiniBatch:
             self._objective.update_threshold(weights)
             if self._huber is not None and self._objective.huber is not None:
                 self._huber.copy_(self._objective.huber)
-            slope = self._objective.on_all(weights, self._dtype)
-            self._require_sane(slope.loss)
-            reading = gauge.read(weights, slope, self._dtype)
-            self._record(
-                weights, slope.loss, problem.survey.rows, self._learning_rate(), reading.gap, self._step
-            )
+            slope = self._objective.on_all(nimble(weights), self._dtype)
+            self._require_sane(loss := to_device(slope.loss, problem.device))
+            reading = gauge.read(nimble(weights), slope, self._dtype)
+            self._record(weights, loss, problem.survey.rows, self._learning_rate(), reading.gap, self._step)
 
             validation_loss = self._monitor.history[-1]["validation_loss"] or 0.0
-            latest = _Best(epoch, validation_loss, weights, slope.loss, reading)
+            latest = _Best(epoch, validation_loss, weights, loss, reading)
             if reading.gap <= settings.target_gap:
                 self._best = latest
                 break
@@ -121,7 +119,7 @@ class MiniBatch:
         problem.data.workers.order(_follow, problem, self._objective.kernels, self._dtype, self._huber, *plan)
         return shuffled_batches(problem.data, problem.survey, *plan, self._save)
 
-    def _train_on(self, batch: Rows, take_step: Callable[[Rows], tuple[Tensor, Tensor]]) -> None:
+    def _train_on(self, batch: Rows, take_step: Callable[[Rows], tuple[Tensor, Nimble]]) -> None:
         problem, learning_rate = self._problem, self._learning_rate()
         rows = min(self._batch_rows, problem.survey.rows - self._step % self._per_epoch * self._batch_rows)
         problem.data.rows_read += rows
@@ -135,7 +133,7 @@ class MiniBatch:
             self._next_record += max(min(self._step // 4, self._steps // RECORDS), 1)
 
     def _record(
-        self, weights: Tensor, loss: Tensor, rows: int, rate: float, gap: float | None, step: int
+        self, weights: Tensor, loss: Nimble, rows: int, rate: float, gap: float | None, step: int
     ) -> None:
         self._monitor.record(weights, loss, rows, rate, gap, step)
         if self._problem.data.journal.keeps:
@@ -174,14 +172,15 @@ class MiniBatch:
     def _changing(self) -> list[Tensor]:
         return self._update.state + ([] if self._huber is None else [self._huber])
 
-    def _take_step(self, batch: Rows) -> tuple[Tensor, Tensor]:
+    def _take_step(self, batch: Rows) -> tuple[Tensor, Nimble]:
         """The weights before the step, and their loss. A GPU replays this, so state changes in place."""
         problem, objective, weights = self._problem, self._objective, self._weights()
         sums = _sums(problem, objective.kernels, batch, problem.expand(weights), self._dtype, self._huber)
-        slope = objective.slope(to_device(nimble(sums) * self._to_all_rows, problem.device), weights)
-        gradient = slope.gradient if self._plain else self._factor.to_whitened(slope.gradient)
-        self._update.apply(nimble(gradient) * self._to_mean, self._step_rate)
-        return weights, slope.loss
+        gradient, loss = objective.slope(nimble(sums) * self._to_all_rows, nimble(weights))
+        if not self._plain:
+            gradient = nimble(self._factor.to_whitened(to_device(gradient, problem.device)))
+        self._update.apply(gradient * self._to_mean, self._step_rate)
+        return weights, loss
 
     def _weights(self) -> Tensor:
         position = self._update.position
@@ -212,7 +211,7 @@ class MiniBatch:
             trace += float((problem.penalty.T @ directions).square().sum()) / directions.shape[1]
         return (1.0, 4.0, float(lengths.max())) if steered else (0.0, trace, float(lengths.max()))
 
-    def _require_sane(self, loss: Tensor, allowance: float = 1.0) -> None:
+    def _require_sane(self, loss: Nimble, allowance: float = 1.0) -> None:
         """A single batch gets an allowance: one outlying row can make its loss huge."""
         worst = float(loss.max())
         if self._limit == math.inf:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from polytorch.data.dataset import Progress
 from polytorch.data.selection import Part
-from polytorch.host import Array, as_array
+from polytorch.host import Array, Nimble, as_array, to_device
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.accuracy import gap_unit
 from polytorch.solvers.objective import Objective
@@ -70,8 +70,8 @@ class Monitor:
 
     def record(
         self,
-        weights: Tensor,
-        loss: Tensor,
+        weights: Nimble,
+        loss: Nimble,
         batch_rows: int,
         step_size: float,
         gap_estimate: float | None = None,
@@ -93,19 +93,19 @@ class Monitor:
         )
         self.repeat(entry, weights)
 
-    def repeat(self, entry: Step, weights: Tensor) -> None:
+    def repeat(self, entry: Step, weights: Nimble) -> None:
         """Record a step whose figures are known."""
         self.history.append(entry)
-        self._logger.step(entry, self._problem.expand(weights))
+        self._logger.step(entry, to_device(self._problem.expand(weights), self._problem.device))
 
-    def validation_loss(self, weights: Tensor) -> float | None:
+    def validation_loss(self, weights: Nimble) -> float | None:
         if self._validation is None:
             return None
         rows = self._validation.survey.sample.rows
         residual = self._objective.predict(rows.x, weights) - self._problem.basis.scaled_targets(rows.y)
         return float(_lengths(residual, rows.weights() / rows.weights().sum()) ** 2 @ self._units)
 
-    def _sampled_gap(self, weights: Tensor) -> float | None:
+    def _sampled_gap(self, weights: Nimble) -> float | None:
         if self._watched is None:
             return None
         x, weight, optimal, unit = self._watched

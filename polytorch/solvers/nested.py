@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from polytorch.host import Nimble, nimble, to_device
 from polytorch.solvers.factor import RANK_CUTOFF, Factor, Spectral, svd
 
 
@@ -21,10 +22,10 @@ class Prefixes:
     def whiten(self, values: Tensor) -> Tensor:
         return self._factor.to_whitened(values) if self._root is None else self._root.T @ values
 
-    def solve(self, gradient: Tensor) -> Tensor:
-        """`Factor.solve` for (terms, models): each column within its own model."""
-        whitened = self.whiten(gradient) * self.masks
-        return self._factor.from_whitened(whitened) if self._root is None else self._root @ whitened
+    def newton(self, gradient: Nimble) -> Nimble:
+        """`Factor.newton` for (terms, models): each column within its own model."""
+        whitened = self.whiten(to_device(gradient, self.masks.device)) * self.masks
+        return nimble(self._factor.from_whitened(whitened) if self._root is None else self._root @ whitened)
 
 
 def _masks(ends: list[int], like: Tensor) -> Tensor:

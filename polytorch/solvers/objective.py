@@ -11,7 +11,8 @@ from torch import Tensor
 
 from polytorch.data.guessing import WrongGuess, confirmed
 from polytorch.data.passes import whole_pass
-from polytorch.host import filled, nimble, to_device
+from polytorch.host import Nimble, filled, nimble, to_device
+from polytorch.kernels.expanded import Expanded
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.factor import chunk_rows, triangle
@@ -21,11 +22,13 @@ from polytorch.solvers.products import gram, gram_rows
 
 
 class Slope(NamedTuple):
-    gradient: Tensor  # (size, targets): half that of the summed loss and the penalty
-    loss: Tensor  # (targets,): summed, without the penalty
+    gradient: Nimble  # (size, targets): half that of the summed loss and the penalty
+    loss: Nimble  # (targets,): summed, without the penalty
 
 
 class Objective:
+    """Weights are free ones, as `nimble` gives them."""
+
     def __init__(self, problem: Problem, kernels: Kernels, precision: str = "auto") -> None:
         self.problem, self.kernels = problem, kernels
         # Only compiled kernels gain enough from float32 to take it unasked, for steps far from the optimum.
@@ -34,62 +37,68 @@ class Objective:
         self.rough_dtype = torch.float32 if single else torch.float64
         self.final_dtype = torch.float64 if mixed else self.rough_dtype
         self.huber: Tensor | None = None  # the threshold, once there is one
-        self.kept = (rows := problem.data.whole()) is not None and kernels.keep(rows)
+        kept = None if (rows := problem.data.whole()) is None else kernels.keep(rows)
+        self.kept = [] if kept is None else kept.parts()  # all rows, if they are few
 
-    def on_all(self, weights: Tensor, dtype: torch.dtype = torch.float64) -> Slope:
-        """One pass."""
-        return self.slope(self.sums(self.problem.expand(weights), dtype), weights)
+    def on_all(self, weights: Nimble, dtype: torch.dtype = torch.float64, targeted: bool = True) -> Slope:
+        """One pass; unless `targeted`, as if y were zero."""
+        problem = self.problem
+        if self.kept and targeted and dtype == torch.float64:
+            problem.data.rows_read += problem.survey.rows
+            return self._on_expanded(self.kept, weights, self.huber)
+        return self.slope(
+            _sums(problem, self.kernels, self._model(weights), dtype, self.huber, 1, targeted), weights
+        )
 
-    def update_threshold(self, weights: Tensor) -> None:
+    def update_threshold(self, weights: Nimble) -> None:
         """For Huber's loss, take the threshold from the residuals at these weights, in one pass."""
         if self.problem.robust:
-            self.huber = estimate_threshold(self.problem, self.kernels, self.problem.expand(weights))
+            self.huber = estimate_threshold(self.problem, self.kernels, self._model(weights))
 
-    def value(self, slope: Slope, weights: Tensor) -> float:
+    def value(self, slope: Slope, weights: Nimble) -> float:
         """What descent lowers: the summed loss of all targets, and the penalty."""
         penalty = self.problem.penalty
-        return float(slope.loss.sum() + (0 if penalty is None else (penalty.T @ weights).square().sum()))
+        size = 0 if penalty is None else ((nimble(penalty).T @ weights) ** 2).sum()
+        return float(slope.loss.sum() + size)
 
-    def on_head(self, weights: Tensor, share: float, dtype: torch.dtype) -> Slope:
+    def on_head(self, weights: Nimble, share: float, dtype: torch.dtype) -> Slope:
         """An estimate from the first rows alone, which is only as good as their order is random."""
-        sums = _sums(self.problem, self.kernels, self.problem.expand(weights), dtype, self.huber, share)
-        return self.slope(sums / share, weights)
+        sums = _sums(self.problem, self.kernels, self._model(weights), dtype, self.huber, share)
+        return self.slope(nimble(sums) / share, weights)
 
-    def sums(self, weights: Tensor, dtype: torch.dtype, targeted: bool = True) -> Tensor:
-        """The kernels' sums over all rows, for the model's weights; unless `targeted`, as if y were zero."""
-        return _sums(self.problem, self.kernels, weights, dtype, self.huber, 1, targeted)
-
-    def sums_confirming_survey(self, weights: Tensor) -> Tensor:
-        """`sums` in float64, in the pass that a guessed survey is waiting for."""
+    def confirming_survey(self, weights: Nimble) -> Slope:
+        """`on_all` in float64, in the pass that a guessed survey is waiting for."""
         problem = self.problem
         self._count(rows := problem.data.read(0, problem.survey.rows))
-        sums, extent = self.kernels.gradient_and_extent(rows, weights)
-        if not math.isfinite(float(sums[-1])):
+        sums, extent = self.kernels.gradient_and_extent(rows, self._model(weights))
+        slope = self.slope(sums, weights)
+        if not math.isfinite(slope.loss[0]):
             raise WrongGuess
         problem.take_up(confirmed(problem.survey, problem.coverage, extent))
-        return sums
+        return slope
 
-    def squares(self, weights: Tensor) -> Tensor:
+    def squares(self, weights: Nimble) -> Tensor:
         """The summed squared residuals, whatever the loss. One pass."""
-        return _sums(self.problem, self.kernels, self.problem.expand(weights), torch.float64, None)[-1]
+        return _sums(self.problem, self.kernels, self._model(weights), torch.float64, None)[-1]
 
-    def on_sample(self, rows: Rows, weights: Tensor, dtype: torch.dtype = torch.float64) -> Slope:
+    def on_sample(self, rows: Rows, weights: Nimble, dtype: torch.dtype = torch.float64) -> Slope:
         """The slope of the squared loss, from weighted rows that stand for all."""
         self._count(rows)
-        return self.slope(self.kernels.gradient(rows, self.problem.expand(weights), dtype), weights)
+        if dtype == torch.float64 and self.kernels.keeps(rows.x) and (kept := self.kernels.keep(rows)):
+            return self._on_expanded([kept], weights, None)
+        return self.slope(self.kernels.gradient(rows, self._model(weights), dtype), weights)
 
-    def curvature(self, rows: Rows, directions: Tensor, dtype: torch.dtype = torch.float64) -> Slope:
+    def curvature(self, rows: Rows, directions: Nimble, dtype: torch.dtype = torch.float64) -> Slope:
         """`on_sample` as if every scaled target were zero, for any number of columns."""
         return self.on_sample(rows.untargeted(), directions, dtype)
 
-    def slope(self, sums: Tensor, weights: Tensor) -> Slope:
+    def slope(self, sums: Nimble | Tensor, weights: Nimble) -> Slope:
         """From the kernels' sums over all rows, or an estimate of them."""
-        problem, parts = self.problem, nimble(sums)
-        gradient, loss = to_device(parts[:-1], problem.device), to_device(parts[-1], problem.device)
-        return Slope(problem.penalised(problem.contract(gradient), weights), loss)
+        sums = nimble(sums) if isinstance(sums, Tensor) else sums
+        return Slope(self.problem.penalised(self.problem.contract(sums[:-1]), weights), sums[-1])
 
-    def predict(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        return self.kernels.evaluate(x, self.problem.expand(weights), dtype)
+    def predict(self, x: Tensor, weights: Nimble, dtype: torch.dtype = torch.float64) -> Tensor:
+        return self.kernels.evaluate(x, self._model(weights), dtype)
 
     def gram(self, rows: Rows, dtype: torch.dtype) -> Tensor:
         """AᵀA for the weighted design of a sample, with the penalty."""
@@ -106,6 +115,19 @@ class Objective:
             self.problem.size,
             self.problem.device,
         )
+
+    def _on_expanded(self, parts: list[Expanded], weights: Nimble, huber: Tensor | None) -> Slope:
+        problem = self.problem
+        model, limit = problem.expand(weights), None if huber is None else nimble(huber)
+        gradient, loss = parts[0].sums(model, limit)
+        for part in parts[1:]:
+            more_gradient, more_loss = part.sums(model, limit)
+            gradient, loss = gradient + more_gradient, loss + more_loss
+        return Slope(problem.penalised(problem.contract(gradient), weights), loss)
+
+    def _model(self, weights: Nimble) -> Tensor:
+        """The weights as the kernels take them."""
+        return to_device(self.problem.expand(weights), self.problem.device)
 
     def _chunks(self, rows: Rows, most: Callable[[int, torch.device], int]) -> Iterator[Rows]:
         self._count(rows)

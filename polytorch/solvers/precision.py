@@ -6,14 +6,13 @@ a share of a change that is small already.
 """
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from polytorch.data.strays import ROUGH_ROWS
-from polytorch.host import dots, nimble, to_device, to_host
+from polytorch.host import Nimble, dots, nimble, to_device, to_host
 from polytorch.solvers.factor import Factor
 from polytorch.solvers.gauge import Reading
 from polytorch.solvers.objective import Objective, Slope
@@ -28,8 +27,8 @@ SUM_ERROR = 1e-5  # of a thousand like values added up in float32, which is abou
 class _Anchor(NamedTuple):
     """The latest exact pass."""
 
-    weights: Any  # the model's
-    sums: Any
+    weights: Nimble
+    slope: Slope
     reading: Reading | None = None
 
 
@@ -54,23 +53,24 @@ class Precision:
         """float32 has overflowed, so take every pass in float64."""
         self.kind, self._anchor, self._mixed = "exact", None, False
 
-    def slope(self, weights: Tensor) -> Slope:
+    def slope(self, weights: Nimble) -> Slope:
         """One pass."""
-        objective, model_weights = self._objective, self._objective.problem.expand(weights)
-        if self.kind != "change":
-            if objective.problem.survey.guessed:
-                self.kind, whole = "exact", objective.sums_confirming_survey(model_weights)
-            else:
-                whole = objective.sums(model_weights, self.dtype)
-            if self._mixed and self.kind == "exact":
-                self._anchor = _Anchor(nimble(model_weights), nimble(whole))
-            return objective.slope(whole, weights)
-        assert self._anchor is not None
-        move, sums = nimble(model_weights) - self._anchor.weights, self._anchor.sums
-        change = objective.sums(to_device(move, weights.device), objective.rough_dtype, targeted=False)
-        total = nimble(change) + sums
-        total[-1] = abs(total[-1] + 2 * dots(move.T, sums[:-1].T))  # rounding may take an exact fit below 0
-        return objective.slope(to_device(total, weights.device), weights)
+        objective, anchor = self._objective, self._anchor
+        if anchor is not None and self.kind == "change":
+            move = weights - anchor.weights
+            gradient, loss = objective.on_all(move, objective.rough_dtype, targeted=False)
+            pull = anchor.slope.gradient - objective.problem.penalised(0 * move, anchor.weights)
+            loss = loss + anchor.slope.loss + 2 * dots(move.T, pull.T)
+            return Slope(
+                gradient + anchor.slope.gradient, abs(loss)
+            )  # rounding may take an exact fit below 0
+        if objective.problem.survey.guessed:
+            self.kind, slope = "exact", objective.confirming_survey(weights)
+        else:
+            slope = objective.on_all(weights, self.dtype)
+        if self._mixed and self.kind == "exact":
+            self._anchor = _Anchor(weights, slope)
+        return slope
 
     def account(self, reading: Reading) -> Reading:
         """The reading of the latest `slope`, with all of its rounding."""
@@ -108,7 +108,9 @@ def _float32_error(objective: Objective, factor: Factor) -> float:
     direction = factor.from_whitened(
         to_device(np.sin(np.arange(1.0, factor.rank + 1)[:, None] ** 2), problem.device)
     )
-    slopes = (objective.curvature(rows, direction, dtype) for dtype in (torch.float64, torch.float32))
-    exact, rough = to_host(*(factor.to_whitened(slope.gradient) for slope in slopes))
+    slopes = (objective.curvature(rows, nimble(direction), dtype) for dtype in (torch.float64, torch.float32))
+    exact, rough = to_host(
+        *(factor.to_whitened(to_device(slope.gradient, problem.device)) for slope in slopes)
+    )
     squared = float(np.vdot(rough - exact, rough - exact) / np.vdot(exact, exact))
     return math.sqrt(squared) if squared < 1 else 1.0

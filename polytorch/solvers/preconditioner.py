@@ -18,7 +18,7 @@ from torch import Tensor
 from polytorch.data.guessing import WrongGuess
 from polytorch.data.passes import whole_pass
 from polytorch.data.sampling import PrioritySampler, Sample
-from polytorch.host import nimble
+from polytorch.host import library, nimble, to_device
 from polytorch.kernels.basis import standardise
 from polytorch.kernels.reference import Kernels, without_tf32
 from polytorch.kernels.rows import Rows
@@ -32,7 +32,7 @@ MANY_TERMS = 500
 SKETCHES = 4  # random weights per estimate of the leverages
 MAX_SCANS = 5
 SCAN_ROWS = 2**18
-FEW_COUNTS = 5  # a bound this tight is not worth improving
+FEW_COUNTS = 5, 32  # a bound this tight is not worth improving; the second where kept rows make passes cheap
 WELL_SUPPORTED = 32  # sampled rows to a direction
 PROBE_MARGIN = 4.0  # by which the lowest curvature on all rows may fall short of what the probe saw
 
@@ -83,7 +83,7 @@ class Preconditioning:
         if problem.size > MANY_TERMS:  # a factor costs many passes, so spend one on choosing its rows
             built = self._from(self._scan(self._guessed_leverage())[1])
         else:
-            built = self._from(problem.coverage.sample(self._size, self._random))
+            built = self._from(problem.coverage.sample(self._size, self._seed))
         return self._completed(built)
 
     def redrawn(self, current: Preconditioner) -> Preconditioner:
@@ -113,8 +113,8 @@ class Preconditioning:
         # The known weights are zero, so the weights are the error.
         slope_at = partial(objective.curvature, sample, dtype=objective.rough_dtype)
         lowest = 1.0
-        for point in islice(conjugate_points(slope_at, self._normals(1), self.identity.solve), 30):
-            products = torch.cat([point.slope.gradient, point.weights], 1).T @ point.weights
+        for point in islice(conjugate_points(slope_at, nimble(self._normals(1)), self.identity.newton), 30):
+            products = library(point.weights).hstack([point.slope.gradient, point.weights]).T @ point.weights
             (curvature,), (error,) = products.tolist()
             lowest = min(curvature / error / problem.survey.total_weight, lowest)
             if not lowest > 0.03:
@@ -135,7 +135,7 @@ class Preconditioning:
         many rows, Chernoff's bound says that chance does far less, bar one sample in 1e9.
         """
         counts = nimble(sample.counts())
-        if (most := float(counts.max())) <= FEW_COUNTS:
+        if (most := float(counts.max())) <= FEW_COUNTS[bool(self._objective.kept)]:
             return most
         leverage = nimble(self._sketched_leverage(factor, 2 * SKETCHES)(sample.weighted))
         heavy, highest = 0.0, float(leverage.max())
@@ -164,7 +164,7 @@ class Preconditioning:
             return objective.gram(rows, dtype)
         # With so few terms, a fused gradient for each is quicker than writing the design out.
         columns = torch.eye(size, dtype=torch.float64, device=self._problem.device)
-        return objective.curvature(rows, columns, dtype).gradient.to(dtype)
+        return to_device(objective.curvature(rows, nimble(columns), dtype).gradient, columns.device).to(dtype)
 
     def _scan(self, leverage_of: Callable[[Rows], Tensor]) -> tuple[float, Sample]:
         """One pass: the sum of all rows' leverages, and a sample drawn by them."""

@@ -17,7 +17,7 @@ from polytorch.data.dataset import Dataset
 from polytorch.data.strays import Coverage
 from polytorch.data.survey import Survey
 from polytorch.errors import InputError
-from polytorch.host import Array, Values, filled, library, to_host
+from polytorch.host import Array, Values, alike, filled, library, to_host
 from polytorch.kernels.basis import Basis
 from polytorch.model.powers import to_powers
 from polytorch.model.scaling import target_figures
@@ -25,6 +25,7 @@ from polytorch.settings import FitSettings
 from polytorch.solvers.factor import RANK_CUTOFF, Factor, refuse_unfactorable
 
 FLOAT32_RANGE = 1e9
+EXACT_FIT = 1e-6  # residuals count as at least this share of the targets' spread
 
 Status = Literal["converged", "precision-limited", "out of epochs", "stopped early"]
 
@@ -33,8 +34,15 @@ class Problem:
     """Solvers work on free weights, (size, targets): the model's, less the one that "no intercept" fixes."""
 
     def __init__(
-        self, data: Dataset, survey: Survey, coverage: Coverage, basis: Basis, settings: FitSettings
+        self,
+        data: Dataset,
+        survey: Survey,
+        coverage: Coverage,
+        basis: Basis,
+        settings: FitSettings,
+        nested: bool = False,
     ) -> None:
+        """With `nested`, the free weights of each lower degree come first."""
         intercept, l2 = settings.intercept, settings.l2
         self.robust = settings.loss == "huber"
         self.data, self.coverage, self.basis = data, coverage, basis
@@ -44,10 +52,10 @@ class Problem:
         if not self.size:
             raise InputError("with no intercept there is no term to fit: the degree or every input is zero")
 
-        self.target_scale, self.mixing = to_host(basis.scales.target_scale, basis.scales.mixing)
-        self._settings = settings
+        self.target_scale, self.mixing = to_host(basis.numbers.target_scale, basis.numbers.mixing)
+        self.settings = settings
         self.take_up(survey)
-        self._tie = None if intercept else self._tie_to_origin(nested=settings.degree == "auto")
+        self._tie = None if intercept else self._tie_to_origin(nested)
         # (size, rows): rows to append to the design, with targets of zero.
         self.penalty = self._penalty_rows(l2) if l2 else None
 
@@ -55,14 +63,15 @@ class Problem:
         """From it follows the loss of a model with no inputs, in scaled units, with and without outliers."""
 
         def squares(robust: bool) -> Array:
-            spread = target_figures(survey, self._settings.intercept, robust)[1]
+            spread = target_figures(survey, self.settings.intercept, robust)[1]
             return (spread / self.target_scale) ** 2 * survey.total_weight
 
         self.survey, self.total_squares = survey, squares(robust=False)
         typical = squares(robust=True) if self.robust else self.total_squares
-        if self._settings.scaling == "none":  # a constant target has no spread to measure rounding against
+        if self.settings.scaling == "none":  # a constant target has no spread to measure rounding against
             typical = np.where(typical > 0, typical, survey.targets.mean**2 * survey.total_weight)
         self.typical_length = np.sqrt(typical)
+        self.least_residual = EXACT_FIT * self.typical_length + 1e-300
 
     @property
     def rank_cutoff(self) -> float:
@@ -86,23 +95,28 @@ class Problem:
     def zeros(self, *shape: int) -> Tensor:
         return filled(shape, 0, self.device)
 
-    def expand(self, free: Tensor) -> Tensor:
+    def expand(self, free: Values) -> Values:
         """The model's weights for these free ones."""
         if self._tie is None:
             return free
         fixed, ratios = self._tie
-        return torch.cat([free[:fixed], ratios @ free, free[fixed:]])
+        return library(free).concatenate([free[:fixed], alike(free, ratios) @ free, free[fixed:]])
 
-    def contract(self, values: Tensor) -> Tensor:
+    def contract(self, values: Values) -> Values:
         """The transpose of `expand`: for gradients and for chunks of the transposed design."""
         if self._tie is None:
             return values
         fixed, ratios = self._tie
-        return self.free_part(values).addcmul_(ratios.T.to(values.dtype), values[fixed])
+        free = self.free_part(values)
+        free += library(free).asarray(alike(free, ratios).T, dtype=free.dtype) * values[fixed]
+        return free
 
-    def penalised(self, gradient: Tensor, free: Tensor) -> Tensor:
+    def penalised(self, gradient: Values, free: Values) -> Values:
         """Half the objective's gradient, from half that of the summed loss."""
-        return gradient if self.penalty is None else gradient + self.penalty @ (self.penalty.T @ free)
+        if self.penalty is None:
+            return gradient
+        penalty = alike(free, self.penalty)
+        return gradient + penalty @ (penalty.T @ free)
 
     def free_part(self, values: Values) -> Values:
         if self._tie is None:

@@ -5,8 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from torch import Tensor
-
+from polytorch.host import Nimble, library
 from polytorch.solvers.directions import Point
 from polytorch.solvers.objective import Objective, Slope
 
@@ -16,16 +15,16 @@ SEARCH_STEPS = 25
 
 
 class _Pair(NamedTuple):
-    move: Tensor
-    change: Tensor  # of the gradient
+    move: Nimble
+    change: Nimble  # of the gradient
     curvature: float
 
 
 def huber_points(
     objective: Objective,
-    slope_at: Callable[[Tensor], Slope],
-    weights: Tensor,
-    precondition: Callable[[Tensor], Tensor],
+    slope_at: Callable[[Nimble], Slope],
+    weights: Nimble,
+    precondition: Callable[[Nimble], Nimble],
 ) -> Iterator[Point]:
     """Points whose threshold is that of their own residuals. In between it is fixed, for a convex loss."""
     pairs: deque[_Pair] = deque(maxlen=MEMORY)
@@ -34,7 +33,7 @@ def huber_points(
         objective.update_threshold(weights)
         slope = slope_at(weights)
         yield Point(
-            weights, slope, precondition(slope.gradient), slope.loss.new_full(slope.loss.shape, length)
+            weights, slope, precondition(slope.gradient), library(weights).full_like(slope.loss, length)
         )
         first = None
         for _ in range(STEPS_PER_THRESHOLD):
@@ -51,8 +50,8 @@ def huber_points(
 
 
 def _inverse_curvature(
-    gradient: Tensor, pairs: deque[_Pair], precondition: Callable[[Tensor], Tensor]
-) -> Tensor:
+    gradient: Nimble, pairs: deque[_Pair], precondition: Callable[[Nimble], Nimble]
+) -> Nimble:
     shares = []
     for move, change, curvature in reversed(pairs):
         shares.append(_dot(move, gradient) / curvature)
@@ -65,10 +64,10 @@ def _inverse_curvature(
 
 def _line_search(
     objective: Objective,
-    slope_at: Callable[[Tensor], Slope],
-    weights: Tensor,
+    slope_at: Callable[[Nimble], Slope],
+    weights: Nimble,
     start: Slope,
-    direction: Tensor,
+    direction: Nimble,
 ) -> tuple[float, Slope]:
     """A length at which the loss is lower and its slope has flattened (Wolfe's conditions)."""
     steepness, loss = _dot(direction, start.gradient), objective.value(start, weights)
@@ -88,5 +87,5 @@ def _line_search(
     return length, slope
 
 
-def _dot(a: Tensor, b: Tensor) -> float:
+def _dot(a: Nimble, b: Nimble) -> float:
     return float((a * b).sum())

@@ -1,0 +1,38 @@
+"""From a model's settings and the data to its terms and their scales."""
+
+from polytorch.data.strays import Coverage
+from polytorch.data.survey import Survey
+from polytorch.errors import InputError
+from polytorch.kernels.basis import Scales
+from polytorch.kernels.terms import Terms, plan_terms
+from polytorch.model.scaling import fit_scales
+from polytorch.settings import ModelSettings
+
+
+def asked_limits(settings: ModelSettings, inputs: int) -> tuple[int, ...]:
+    """The highest power of each input that the settings allow."""
+    if settings.degree == "auto":
+        raise InputError("degree: auto needs data to choose from; pass it to polytorch.fit")
+    if isinstance(settings.degree, int):
+        return (settings.degree,) * inputs
+    if len(settings.degree) != inputs:
+        raise InputError(f"degree lists {len(settings.degree)} limits, but there are {inputs} inputs")
+    return settings.degree
+
+
+def carried_terms(settings: ModelSettings, inputs: int, coverage: Coverage) -> Terms:
+    """The terms asked for, less the powers that an input with few distinct values cannot carry."""
+    asked = asked_limits(settings, inputs)
+    limits = list(asked)
+    for column, levels in coverage.levels.items():
+        # With no intercept, the origin is one more point that the polynomial passes through.
+        count = len(levels) + (not settings.intercept and not bool((levels == 0).any()))
+        limits[column] = min(limits[column], count - 1)
+    return plan_terms(tuple(limits), max(asked), settings.interactions)
+
+
+def fit_basis(
+    settings: ModelSettings, survey: Survey, coverage: Coverage, seed: int = 0, robust: bool = False
+) -> tuple[Terms, Scales]:
+    terms = carried_terms(settings, len(coverage.median), coverage)
+    return terms, fit_scales(settings.scaling, terms, survey, coverage, settings.intercept, robust, seed)
