@@ -71,7 +71,7 @@ def fit_source(
 
     `exact` is the closed form of the same problem, if that has been solved already, to check against.
     """
-    with closing(logger), fitting():
+    with closing(logger), fitting(), torch.no_grad():
         if model is not None:
             model.double().require_shape(len(source.schema.inputs), len(source.schema.targets))
         return train(Job.prepare(source, settings, logger), logger, model, exact)
@@ -79,7 +79,7 @@ def fit_source(
 
 @contextmanager
 def fitting() -> Iterator[None]:
-    with torch.no_grad(), calculating(), explaining_memory():
+    with calculating(), explaining_memory():
         yield
 
 

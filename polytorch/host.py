@@ -20,6 +20,7 @@ Array = NDArray[np.float64]
 Values = TypeVar("Values", Array, Tensor)
 Nimble: TypeAlias = Any  # an array on a CPU, and a tensor elsewhere
 CPU = torch.device("cpu")
+CACHED_VALUES = 2**15  # a few arrays of this size fit in the cache of one core
 
 
 def to_host(*tensors: Nimble) -> Sequence[Array]:

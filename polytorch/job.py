@@ -98,7 +98,7 @@ class Job:
         kernels = choose_kernels(device, source.span, terms)
         data = Dataset.of(source, device, workers, progress)
         small = source.span * (1 - settings.validation) <= all_rows_limit(terms)
-        if small or (source.span <= 4 * SAMPLE_ROWS and source.span * terms <= SMALL_WORK):
+        if small or source.span * terms <= SMALL_WORK:
             sample_size = source.span
         else:
             stride = min(max(1_536 // terms, 16), 128)  # the dearer a pass, the more a larger sample saves

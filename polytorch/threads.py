@@ -24,6 +24,8 @@ from threadpoolctl import ThreadpoolController
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
+UNBUFFERED_VALUES = 1024  # to broadcast over shorter lines than this, NumPy first copies them
+
 # After `torch.set_num_threads`, MKL has a count of its own for that thread. Not every torch has MKL.
 _swap_mkl_threads = getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", lambda count: count)
 
@@ -55,9 +57,7 @@ def calculating() -> Iterator[None]:
     _hold_blas()
     try:
         with np.errstate(all="ignore"):
-            np.setbufsize(
-                1024
-            )  # or lines of under 8,192 values are copied to broadcast; errstate restores it
+            np.setbufsize(UNBUFFERED_VALUES)  # errstate restores this too
             yield
     finally:
         _release_blas()

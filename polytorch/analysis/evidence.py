@@ -106,7 +106,7 @@ def _whitened(root: Tensor, design: Callable[[Rows], Tensor], rows: Rows) -> Ten
 @whole_pass
 def _products(problem: Problem, design: Callable[[Rows], Tensor]) -> Tensor:
     batches = problem.data.batches("covariance", gram_rows(problem.size, problem.device))
-    return problem.data.workers.sum(gram(batches, problem.zeros(problem.size, problem.size), design))
+    return problem.data.workers.sum(gram(batches, design, problem.size, torch.float64, problem.device))
 
 
 @whole_pass

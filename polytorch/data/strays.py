@@ -9,7 +9,8 @@ from polytorch.data.sampling import PrioritySampler, Sample, even_positions
 from polytorch.data.selection import Part
 from polytorch.host import Array, as_array, beside, library, nimble, to_device
 
-ROUGH_ROWS = 4_096  # no sample is ever thinner than this, so up to here none misses a row
+ALL_ROWS = 10_000  # past this, a preconditioner may see only a quarter of the rows
+ROUGH_ROWS = 4_096  # up to here no sample misses a row
 GLIMPSE_ROWS = 512  # of those, for a first look at each input
 STRAY_ROWS = 8_192
 SCAN_VALUES = 2**19
@@ -43,8 +44,8 @@ class Coverage:
 
     def sample(self, size: int, seed: int | np.random.Generator) -> Sample:
         """At most `size` rows. Strays take up to a quarter of them."""
-        if self.strays is None and (len(self.bulk) <= size or size == ROUGH_ROWS):
-            return self.rough if size == ROUGH_ROWS else self.bulk
+        if self.strays is None and len(self.rough) <= size <= ROUGH_ROWS:
+            return self.rough
         if self.strays is None:
             return self.bulk.thinned(size, seed)
         strays, random = self.strays, np.random.default_rng(seed)
@@ -58,17 +59,19 @@ class Coverage:
 def cover(part: Part, degree: int, seed: int) -> Coverage:
     """Find the strays, and the inputs with at most `degree` distinct values. Plain data need no pass."""
     sample, inputs = part.survey.sample, part.survey.inputs
-    if len(sample) <= ROUGH_ROWS:
-        rough, x = sample, as_array(sample.rows.x)
-    else:
-        rough = sample.thinned(ROUGH_ROWS, seed)
-        x = as_array(rough.rows.x).take(even_positions(ROUGH_ROWS, GLIMPSE_ROWS, seed + 1), 0)
-    glimpse = np.array(x.T, np.float64, order="C")
+    rows = part.survey.rows
+    size = rows if rows <= ROUGH_ROWS else min(max(rows, ALL_ROWS) // 4, ROUGH_ROWS)
+    x = as_array((rough := sample.thinned(size, seed)).rows.x)
+    some = x if len(x) <= 2 * GLIMPSE_ROWS else x.take(even_positions(len(x), GLIMPSE_ROWS, seed + 1), 0)
+    glimpse = np.array(some.T, np.float64, order="C")
     glimpse.sort()
     count = glimpse.shape[1]
     low, median, high = glimpse[:, count // 20], glimpse[:, count // 2], glimpse[:, -1 - count // 20]
     steps = (glimpse[:, 1:] != glimpse[:, :-1]).sum(1).tolist()
-    known = {column: np.unique(glimpse[column]) for column, each in enumerate(steps) if each < degree}
+    known = {
+        column: np.unique(x[:, column]).astype(float) for column, each in enumerate(steps) if each < degree
+    }
+    known = {column: values for column, values in known.items() if len(values) <= degree}
     central = width = high - low
     if not central.all():
         width = np.where(
@@ -76,7 +79,7 @@ def cover(part: Part, degree: int, seed: int) -> Coverage:
         )
     floor, ceiling = low - REACH * central, high + REACH * central
     plain = Coverage(sample, None, rough, median.copy(), width, floor, ceiling, known)
-    if count == part.survey.rows or (not known and plain.spans(inputs.low, inputs.high)):
+    if len(rough) == rows or (not known and plain.spans(inputs.low, inputs.high)):
         return plain
     return _with_strays(part, plain, degree, seed)
 

@@ -48,7 +48,7 @@ class UnusableRows(Exception):
 
 class _Batch(NamedTuple):
     rows: int
-    weight: Tensor  # the lowest and the sum
+    weight: Tensor | None  # the lowest and the sum, if the rows have weights
     summary: Tensor  # see `Kernels.summarise`
     sample: Sample
 
@@ -60,8 +60,11 @@ def take_survey(data: Dataset, kernels: type[Kernels], sample_size: int, seed: i
     batches = [batch for part in data.workers.gather(own) for batch in part]
     if not batches:
         raise UnusableRows
-    arrays = to_host(*(each for batch in batches for each in (batch.summary, batch.weight)))
-    summaries, (lightest, weights) = arrays[::2], zip(*(each.tolist() for each in arrays[1::2]), strict=True)
+    summaries = to_host(*[batch.summary for batch in batches])
+    lightest, weights = zip(
+        *[(1.0, float(batch.rows)) if batch.weight is None else batch.weight.tolist() for batch in batches],
+        strict=True,
+    )
     low, high, linear, square, pivot = summaries[0] if len(batches) == 1 else _merged(summaries, weights)
     total = sum(weights)
     if not (min(lightest) > 0 and math.isfinite(sum(square.tolist(), total))):
@@ -106,8 +109,5 @@ def _survey_batch(
     # Drawing waits on memory row by row, so it costs little beside a pass that streams.
     drawing = assist(draw) if rows.x.is_cpu and count >= MANY_ROWS and thread_count() > 1 else None
     summary = kernels.summarise(rows)
-    if rows.weight is None:
-        weight = torch.from_numpy(np.array([1.0, count]))
-    else:
-        weight = torch.stack([rows.weight.min(), rows.weight.sum()])
+    weight = None if rows.weight is None else torch.stack([rows.weight.min(), rows.weight.sum()])
     return _Batch(count, weight, summary, drawing.result() if drawing else draw())

@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from polytorch.host import beside, library, nimble, to_device
+from polytorch.host import CACHED_VALUES, Array, beside, library, nimble, to_device
 from polytorch.kernels.terms import Terms
 
 LEAST_CHUNK_ROWS = 1_024
@@ -39,12 +40,21 @@ class Scales(NamedTuple):
 
 def standardise(x: Any, center: Any, scale: Any, mixing: Any) -> Any:
     """(rows, inputs) raw values to (inputs, rows) values of `u`, in float64, for tensors or for arrays."""
-    if isinstance(x, Tensor):
-        u = x.T.contiguous() - center[:, None]
-    else:
-        u = np.subtract(x.T, center[:, None], order="C")
+    u = x.T.contiguous() - center[:, None] if isinstance(x, Tensor) else _centred_columns(x, center[:, None])
+    if len(mixing):
+        return (mixing * scale) @ u
     u *= scale[:, None]
-    return mixing @ u if len(mixing) else u
+    return u
+
+
+def _centred_columns(x: NDArray[Any], center: Array) -> Array:
+    """Each column takes a sweep over the rows, so they go in stretches that stay in the cache."""
+    if x.size <= 2 * CACHED_VALUES or x.flags.f_contiguous:
+        return np.subtract(x.T, center, order="C")
+    columns, size = np.empty(x.T.shape), max(CACHED_VALUES // x.shape[1], 512)
+    for start in range(0, len(x), size):
+        np.subtract(x[start : start + size].T, center, out=columns[:, start : start + size])
+    return columns
 
 
 def features(x: Tensor, scales: Scales, pairs: Tensor, sizes: tuple[int, ...], dtype: torch.dtype) -> Tensor:

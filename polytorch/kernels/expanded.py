@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from polytorch.host import Nimble, dots, library
+from torch import Tensor
 
-CACHED_VALUES = 2**16
+from polytorch.host import CACHED_VALUES, Nimble, dots, library
 
 
 class Expanded(NamedTuple):
@@ -25,16 +25,15 @@ class Expanded(NamedTuple):
         if pull.dtype == features.dtype:
             return features @ pull.T, dots(pull, lever)
         xp = library(features)
-        return features @ xp.asarray(pull.T, dtype=features.dtype), dots(
-            pull, xp.asarray(lever, dtype=pull.dtype)
-        )
+        loss = dots(pull, xp.asarray(lever, dtype=pull.dtype))
+        return features @ xp.asarray(pull.T, dtype=features.dtype), loss
 
     def parts(self) -> list["Expanded"]:
         """Views whose residuals stay in a CPU's cache between the two products."""
         (terms, rows), targets = self.features.shape, 0 if self.targets is None else len(self.targets)
-        if rows * targets <= 2 * CACHED_VALUES or library(self.features).__name__ == "torch":
+        if rows * targets <= 4 * CACHED_VALUES or isinstance(self.features, Tensor):
             return [self]
-        size = max(CACHED_VALUES // (terms + 2 * targets), 1024)
+        size = max(2 * CACHED_VALUES // (terms + 2 * targets), 1024)
         return [
             Expanded(*(None if each is None else each[..., start : start + size] for each in self))
             for start in range(0, rows, size)

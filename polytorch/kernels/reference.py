@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.host import Nimble, dots, empty, library, nimble, stack, to_device
+from polytorch.host import CACHED_VALUES, Nimble, dots, empty, library, nimble, stack, to_device
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.expanded import Expanded
 from polytorch.kernels.rows import Rows
@@ -61,7 +61,7 @@ class Kernels:
         """
         x, y = nimble(rows.x).T, nimble(rows.y).T
         xp, count, columns = library(x), len(rows), len(x) + len(y)
-        size = min(max((2**16 if rows.x.is_cpu else 2**25) // columns, 256), count)
+        size = min(max((2 * CACHED_VALUES if rows.x.is_cpu else 2**25) // columns, 256), count)
         table, parts = xp.empty((columns, size), dtype=xp.float64, device=x.device), []
         for start in range(0, count, size):
             chunk, span = table[:, : count - start], slice(start, start + size)

@@ -12,7 +12,7 @@ from polytorch.data.dataset import Dataset
 from polytorch.data.selection import select_rows
 from polytorch.data.strays import cover
 from polytorch.errors import InputError
-from polytorch.host import CPU, Array
+from polytorch.host import CPU, Array, nimble, to_device
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis, Scales, features
 from polytorch.kernels.terms import Terms, plan_terms
@@ -159,7 +159,7 @@ class Polynomial(nn.Module):
         for name, values in (("limits", terms.limits), ("scaled", scaled), ("stages", terms.stages[0])):
             buffers[name] = torch.from_numpy(np.array(values))
         if flat:
-            buffers["target_center"] = scales.target_center[0]
+            buffers["target_center"] = to_device(nimble(scales.target_center).reshape(()), device)
         if not device == scales.center.device == CPU:
             buffers = {name: values.to(device) for name, values in buffers.items()}
         self._buffers.update(buffers)

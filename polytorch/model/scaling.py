@@ -13,7 +13,7 @@ from polytorch.data.sampling import Sample
 from polytorch.data.selection import SAMPLE_ROWS
 from polytorch.data.strays import ROUGH_ROWS, Coverage
 from polytorch.data.survey import Survey
-from polytorch.host import Array, as_array, beside, dots, library, nimble, to_host
+from polytorch.host import CACHED_VALUES, Array, as_array, beside, dots, library, nimble, to_host
 from polytorch.kernels import SMALL_WORK
 from polytorch.kernels.basis import Scales, standardise
 from polytorch.kernels.terms import Terms
@@ -25,7 +25,6 @@ WHITEN_ABOVE = 1.5  # the condition number of the standardised inputs
 DEPENDENT_BELOW, FREE_ABOVE = 1e-9, 0.1
 FEW_ROWS = 30
 ORTHONORMAL_WITHIN = 1e-8
-CACHED_VALUES = 2**15  # of the inputs that are scaled together
 
 
 def power_scales(terms: Terms, center: Array, scale: Array, targets: int) -> Scales:

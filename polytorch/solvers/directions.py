@@ -26,7 +26,9 @@ def conjugate_points(
     """
     xp, slope = library(place), slope_at(place)
     gradient, newton = slope.gradient, precondition(slope.gradient)
-    yield Point(place, slope, newton, step_size := xp.zeros_like(slope.loss))
+    yield Point(
+        place, slope, newton, step_size := xp.zeros(len(slope.loss), dtype=place.dtype, device=place.device)
+    )
     uphill, step_size = newton, step_size + 1
     while True:
         move = step_size * uphill

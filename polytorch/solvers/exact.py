@@ -147,7 +147,9 @@ def _by_normal_equations(
     problem: Problem, huber: Reweighting | None, any_rank: bool
 ) -> tuple[Factor, Tensor, Tensor] | None:
     size = problem.size
-    products = gram(_penalty(problem), _products(problem, huber))
+    products = _products(problem, huber)
+    for chunk in _penalty(problem):
+        products = products + chunk @ chunk.T
     moments = products[:size, size:]
     factor: Factor | None = cholesky(products[:size, :size].clone(), 1e-6)
     if factor is None:
@@ -171,9 +173,9 @@ def _by_qr(problem: Problem, huber: Reweighting | None) -> tuple[Factor, Tensor,
 @whole_pass
 def _products(problem: Problem, huber: Reweighting | None) -> Tensor:
     width = problem.size + problem.targets
-    total = problem.zeros(width, width)
+    design = partial(_augmented, problem, huber)
     return problem.data.workers.sum(
-        gram(_batches(problem, gram_rows), total, partial(_augmented, problem, huber))
+        gram(_batches(problem, gram_rows), design, width, torch.float64, problem.device)
     )
 
 

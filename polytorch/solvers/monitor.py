@@ -96,7 +96,8 @@ class Monitor:
     def repeat(self, entry: Step, weights: Nimble) -> None:
         """Record a step whose figures are known."""
         self.history.append(entry)
-        self._logger.step(entry, to_device(self._problem.expand(weights), self._problem.device))
+        if type(self._logger) is not Logger:
+            self._logger.step(entry, to_device(self._problem.expand(weights), self._problem.device))
 
     def validation_loss(self, weights: Nimble) -> float | None:
         if self._validation is None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from polytorch.data.guessing import WrongGuess, confirmed
 from polytorch.data.passes import whole_pass
-from polytorch.host import Nimble, filled, nimble, to_device
+from polytorch.host import Nimble, nimble, to_device
 from polytorch.kernels.expanded import Expanded
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
@@ -102,10 +102,9 @@ class Objective:
 
     def gram(self, rows: Rows, dtype: torch.dtype) -> Tensor:
         """AᵀA for the weighted design of a sample, with the penalty."""
-        size, penalty = self.problem.size, self.problem.penalty
-        total = filled((size, size), 0, self.problem.device, dtype)
-        gram(self._chunks(rows, gram_rows), total, partial(self._design, dtype=dtype))
-        return total if penalty is None else gram([penalty.to(dtype)], total)
+        problem, design = self.problem, partial(self._design, dtype=dtype)
+        total = gram(self._chunks(rows, gram_rows), design, problem.size, dtype, problem.device)
+        return total if problem.penalty is None else total.add_(problem.penalty @ problem.penalty.T)
 
     def triangle(self, rows: Rows) -> Tensor:
         """R of the QR factorisation of the same."""

@@ -18,6 +18,7 @@ from torch import Tensor
 from polytorch.data.guessing import WrongGuess
 from polytorch.data.passes import whole_pass
 from polytorch.data.sampling import PrioritySampler, Sample
+from polytorch.data.strays import ALL_ROWS
 from polytorch.host import library, nimble, to_device
 from polytorch.kernels.basis import standardise
 from polytorch.kernels.reference import Kernels, without_tf32
@@ -228,7 +229,7 @@ def _weighted(values: Tensor, rows: Rows) -> Tensor:
 
 def all_rows_limit(terms: int) -> int:
     """Up to this many rows, the sample is all of them. With very many terms, a quarter is enough sooner."""
-    return max(10_000, 40 * min(terms, 1_001), 24 * terms)
+    return max(ALL_ROWS, 40 * min(terms, 1_001), 24 * terms)
 
 
 def sample_rows(terms: int, rows: int) -> int:

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.host import Array
+from polytorch.host import CPU, Array, filled
 from polytorch.solvers.factor import LARGE_TERMS, chunk_rows
 from polytorch.threads import in_parallel, thread_count
 
-NARROW_TERMS, STRETCH_ROWS = 24, 256
+NARROW_TERMS, SHORT_VALUES, STRETCH_ROWS = 24, 2**15, 256
 CHUNK_VALUES, CHUNKS_AT_ONCE = 3 * 2**18, 4
 LEAST_PANEL = 150  # terms; narrower blocks would spend their time on reading
 
@@ -27,27 +27,31 @@ def gram_rows(terms: int, device: torch.device) -> int:
 
 
 def gram(
-    items: Iterable[Any], total: Tensor, design: Callable[[Any], Tensor] = lambda chunk: chunk
+    items: Iterable[Any], design: Callable[[Any], Tensor], size: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """Add AᵀA to `total`, which is symmetric. `design` makes a chunk of each item."""
-    if not total.is_cpu:
-        for chunk in map(design, items):
-            total += chunk @ chunk.T
-    elif len(total) < LARGE_TERMS:
-        sums = total.numpy()
+    """(size, size). `design` makes a chunk of each item."""
+    if device == CPU and size < LARGE_TERMS:
+        sums = np.zeros((size, size), f"f{dtype.itemsize}")
         for part in in_parallel(lambda item: _square(design(item).numpy()), items):
             sums += part
-    else:
+        return torch.from_numpy(sums)
+    total = filled((size, size), 0, device, dtype)
+    if device == CPU:
         _by_blocks(iter(items), design, total.numpy())
+    else:
+        for chunk in map(design, items):
+            total += chunk @ chunk.T
     return total
 
 
 def _square(chunk: Array) -> Array:
     """NumPy computes only one triangle; torch cannot. `matmul` keeps the GIL where the result is small."""
     terms, rows = chunk.shape
-    if terms > NARROW_TERMS or rows < 8 * STRETCH_ROWS:
+    if terms > NARROW_TERMS:
         return np.dot(chunk, chunk.T) if chunk.flags.c_contiguous else chunk @ chunk.T
-    # Short stretches, without the last line so that no product is symmetric, take OpenBLAS's quickest path.
+    # OpenBLAS's quickest path takes only short products that are not symmetric.
+    if terms * rows <= SHORT_VALUES:
+        return chunk.copy() @ chunk.T
     whole = rows - rows % STRETCH_ROWS
     stretches, rest = chunk[:, :whole].reshape(terms, -1, STRETCH_ROWS).swapaxes(0, 1), chunk[:, whole:]
     square = rest @ rest.T
