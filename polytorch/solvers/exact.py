@@ -12,7 +12,7 @@ from torch import Tensor
 
 from polytorch.data.passes import whole_pass
 from polytorch.errors import InputError
-from polytorch.host import as_array, to_host
+from polytorch.host import as_array, nimble, to_host
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.accuracy import LEAST_GAP, Rounding, beyond_precision, gap_unit, rounding_gap
@@ -122,7 +122,7 @@ def _augmented(problem: Problem, huber: Reweighting | None, rows: Rows) -> Tenso
     else:
         chunk = problem.contract(problem.basis.features(rows.x))
         chunk = torch.cat([chunk, chunk.new_empty(problem.targets, len(rows))])
-    chunk[size:] = problem.basis.scaled_targets(rows.y).T
+    nimble(chunk)[size:] = problem.basis.target_rows(rows.y)
     if huber is not None:
         target, weights, threshold = huber
         residual = weights @ chunk[:size] - chunk[size + target]

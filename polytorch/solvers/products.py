@@ -3,19 +3,19 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import combinations, islice, pairwise
-from typing import Any
+from itertools import accumulate, combinations, islice, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from polytorch.host import CPU, Array, filled
+from polytorch.kernels.rows import Rows
 from polytorch.solvers.factor import LARGE_TERMS, chunk_rows
 from polytorch.threads import in_parallel, thread_count
 
 NARROW_TERMS, SHORT_VALUES, STRETCH_ROWS = 24, 2**15, 256
-CHUNK_VALUES, CHUNKS_AT_ONCE = 3 * 2**18, 4
+CHUNK_VALUES, WIDE_ROWS, CHUNKS_AT_ONCE = 3 * 2**18, 1024, 4
 LEAST_PANEL = 150  # terms; narrower blocks would spend their time on reading
 
 
@@ -23,23 +23,27 @@ def gram_rows(terms: int, device: torch.device) -> int:
     """Rows per chunk. They outgrow the cache, as each call into NumPy on a thread waits for the GIL."""
     if device.type == "cuda":
         return chunk_rows(terms, device)
-    return max(CHUNK_VALUES // terms, 2048 if terms < LARGE_TERMS else 1024)
+    return max(CHUNK_VALUES // terms, 2048)
 
 
 def gram(
-    items: Iterable[Any], design: Callable[[Any], Tensor], size: int, dtype: torch.dtype, device: torch.device
+    batches: Iterable[Rows],
+    design: Callable[[Rows], Tensor],
+    size: int,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> Tensor:
-    """(size, size). `design` makes a chunk of each item."""
+    """(size, size). `design` makes a chunk of each batch."""
     if device == CPU and size < LARGE_TERMS:
         sums = np.zeros((size, size), f"f{dtype.itemsize}")
-        for part in in_parallel(lambda item: _square(design(item).numpy()), items):
+        for part in in_parallel(lambda rows: _square(design(rows).numpy()), batches):
             sums += part
         return torch.from_numpy(sums)
     total = filled((size, size), 0, device, dtype)
     if device == CPU:
-        _by_blocks(iter(items), design, total.numpy())
+        _by_blocks((part for rows in batches for part in rows.split(WIDE_ROWS)), design, total.numpy())
     else:
-        for chunk in map(design, items):
+        for chunk in map(design, batches):
             total += chunk @ chunk.T
     return total
 
@@ -60,18 +64,24 @@ def _square(chunk: Array) -> Array:
     return square
 
 
-def _by_blocks(items: Iterator[Any], design: Callable[[Any], Tensor], total: Array) -> None:
-    """Threads share a few chunks and take a block of the total each, so memory does not grow with them."""
-    count = min(math.ceil(math.sqrt(8 * thread_count())), len(total) // LEAST_PANEL)
-    panels = [slice(*ends) for ends in pairwise(len(total) * at // count for at in range(count + 1))]
+def _by_blocks(batches: Iterator[Rows], design: Callable[[Rows], Tensor], total: Array) -> None:
+    """Threads share one long chunk and take a block of the total each, so memory does not grow with them."""
+    # A block on the diagonal costs half, so as many panels as threads share the work evenly.
+    size, threads = len(total), thread_count()
+    count = min(threads, math.ceil(math.sqrt(8 * threads)), size // LEAST_PANEL)
+    panels = [slice(*ends) for ends in pairwise(size * at // count for at in range(count + 1))]
     apart = list(combinations(panels, 2))
+    room = np.empty((size, CHUNKS_AT_ONCE * WIDE_ROWS + 16), total.dtype)  # new pages each time would cost 5%
 
-    def add(chunks: list[Array], block: tuple[slice, slice]) -> None:
-        for chunk in chunks:
-            total[block] += chunk[block[0]] @ chunk[block[1]].T
+    def place(rows: Rows, start: int) -> None:
+        room[:, start : start + len(rows)] = design(rows).numpy()
 
-    while chunks := [chunk.numpy() for chunk in in_parallel(design, islice(items, CHUNKS_AT_ONCE))]:
-        list(in_parallel(partial(add, chunks), apart + [(panel, panel) for panel in panels]))
-        chunks.clear()
+    def add(chunk: Array, block: tuple[slice, slice]) -> None:
+        total[block] += chunk[block[0]] @ chunk[block[1]].T
+
+    while some := list(islice(batches, CHUNKS_AT_ONCE)):
+        *starts, stop = accumulate(map(len, some), initial=0)
+        list(in_parallel(lambda pair: place(*pair), zip(some, starts, strict=True)))
+        list(in_parallel(partial(add, room[:, :stop]), apart + [(panel, panel) for panel in panels]))
     for down, across in apart:
         total[across, down] = total[down, across].T
