@@ -1,7 +1,7 @@
-"""Times fits on shapes drawn at random, which nothing was tuned to, beside their peers.
+"""Times each feature on shapes drawn at random, which nothing was tuned to, beside its peer.
 
-python scripts/benchmark_shapes.py                  # about five minutes
-python scripts/benchmark_shapes.py small --seed 1 --count 100
+python scripts/benchmark_shapes.py                  # about half an hour
+python scripts/benchmark_shapes.py fit estimator --seed 1 --count 100
 """
 
 import argparse
@@ -13,17 +13,12 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+import contests
 import numpy as np
 import pandas as pd
-import torch
-from benchmark import Workload, machine, timed, tuned_normal_equations
-from benchmark_features import pipeline
-
-import polytorch
-from polytorch.sklearn import PolynomialRegressor
+from benchmark import Workload, machine
 
 MOST_TERMS, MOST_BYTES = 5_000, 4e9
-CHECKED_ROWS = 100_000
 FORMS: dict[str, Callable[[Any], Any]] = {
     "C": np.asarray,
     "Fortran": np.asfortranarray,
@@ -39,7 +34,6 @@ class Shape(NamedTuple):
     targets: int
     kind: str
     form: str
-    caller: str
 
     @property
     def terms(self) -> int:
@@ -51,60 +45,48 @@ class Shape(NamedTuple):
             np.exp(np.multiply(x, 2, out=x), out=x)
         return FORMS[self.form](x), y if self.targets == 1 else y[:, None] ** np.arange(1, self.targets + 1)
 
-    def fit(self, x: Any, y: Any) -> Any:
-        if self.caller == "estimator":
-            return PolynomialRegressor(degree=self.degree).fit(x, y)
-        return polytorch.fit(x, y, degree=self.degree)
-
     def __str__(self) -> str:
         size = f"{self.rows:>10,} × {self.inputs:<2} degree {self.degree:<2} {self.terms:>4} terms"
-        return f"{size} {self.targets} y {self.kind:<10} {self.form:<7} {self.caller:<9}"
+        return f"{size} {self.targets} y {self.kind:<10} {self.form:<7}"
 
 
-def drawn(seed: int, fewest: float, most: float) -> Iterator[Shape]:
-    random = np.random.default_rng(seed)
-    while True:
-        rows = int(fewest * (most / fewest) ** random.random())
-        inputs, degree = int(51 ** random.random() ** 1.5), int(21 ** random.random())
-        kinds = ([1, 1, 1, 8], ["uniform", "correlated", "skewed"], list(FORMS), ["fit", "fit", "estimator"])
-        shape = Shape(rows, inputs, degree, *(random.choice(each).item() for each in kinds))
-        if shape.terms <= min(MOST_TERMS, rows // 3) and 8 * rows * (inputs + shape.targets) <= MOST_BYTES:
-            yield shape
+class Group(NamedTuple):
+    """The shapes of one contest. The limits keep its peer within a few seconds and the memory."""
+
+    count: int
+    values: float = 1e8  # the most rows × terms
+    work: float = 3e10  # the most rows × terms²
+    targets: int = 1  # of one shape in four
+    rows: tuple[float, float] = (30, 1e7)
+    least_terms: int = 2
+    least_degree: int = 1
+
+    def shapes(self, seed: list[int]) -> Iterator[Shape]:
+        random, (fewest, most) = np.random.default_rng(seed), self.rows
+        while True:
+            rows = int(fewest * (most / fewest) ** random.random())
+            inputs, degree = int(51 ** random.random() ** 1.5), int(21 ** random.random())
+            kinds = ([1, 1, 1, self.targets], ["uniform", "correlated", "skewed"], list(FORMS))
+            shape = Shape(rows, inputs, degree, *(random.choice(each).item() for each in kinds))
+            terms = min(MOST_TERMS, rows // 3, self.values / rows, (self.work / rows) ** 0.5)
+            fits = 8 * rows * (inputs + shape.targets) <= MOST_BYTES
+            if fits and self.least_terms <= shape.terms <= terms and degree >= self.least_degree:
+                yield shape
 
 
-def compare(shape: Shape, peer: Callable[[Any, Any], Callable[[], Any]]) -> float:
-    """How many times faster polytorch is. The errors are those of the first rows."""
-    x, y = shape.data()
-    shape.fit(x, y)  # compiles, if the cache is cold
-    repeats = 51 if shape.rows * shape.terms < 1e6 else 5
-    (ours, model), (theirs, predict) = timed(partial(shape.fit, x, y), repeats), timed(peer(x, y), repeats)
-    a, b = statistics.median(ours), statistics.median(theirs)
-    x, y = x[:CHECKED_ROWS], y[:CHECKED_ROWS]
-    errors = " and ".join(f"{np.mean((each(x) - y) ** 2):.6g}" for each in (model.predict, predict))
-    print(f"{shape}{1e3 * a:9.2f} ms {1e3 * b:9.2f} ms {b / a:7.2f}×  MSE {errors}", flush=True)
-    return b / a
-
-
-def small(seed: int) -> Iterator[float]:
-    """Against scikit-learn's pipeline, on what it can fit within a few seconds."""
-    for shape in drawn(seed, 30, 1e7):
-        if shape.rows * shape.terms <= 1e8 and shape.rows * shape.terms**2 <= 3e10:
-            yield compare(shape, lambda x, y, k=shape.degree: lambda: pipeline(k).fit(x, y).predict)
-
-
-def large(seed: int) -> Iterator[float]:
-    """From 1e6 rows, 10 terms and degree 2 up, against the normal equations on a thread pool."""
-
-    def peer(degree: int, x: Any, y: Any) -> Callable[[], Any]:
-        solve = tuned_normal_equations(np.asarray(x), y, degree, torch.get_num_threads())
-        return lambda: partial(lambda predict, new: predict(np.asarray(new)), solve())
-
-    for shape in drawn(seed, 1e6, 1e8):
-        if shape.terms >= 10 and shape.degree >= 2 and shape.rows * shape.terms**2 <= 1e12:
-            yield compare(shape._replace(targets=1), partial(peer, shape.degree))
-
-
-GROUPS = {"small": (small, 60), "large": (large, 16)}
+GROUPS = {
+    "fit": Group(60, targets=8),
+    "estimator": Group(30, targets=8),
+    "pool": Group(16, math.inf, 1e12, rows=(1e6, 1e8), least_terms=10, least_degree=2),
+    "predict": Group(20, targets=8),
+    "module": Group(20, targets=8),
+    "search": Group(12, 1e7, 1e9, least_degree=2),
+    "inference": Group(12, 3e7),
+    "huber": Group(12, 3e6),
+    "adam": Group(12, 3e7, targets=8, rows=(1e4, 3e6)),
+    "closed": Group(12),
+    "command": Group(12, 5e7),
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -115,7 +97,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     print(machine())
     for name in options.groups or GROUPS:
-        group, count = GROUPS[name]
-        ratios = list(islice(group(options.seed), options.count or count))
-        spread = f"{min(ratios):.2f}× to {max(ratios):.0f}×, median {statistics.median(ratios):.1f}×"
+        group, contest = GROUPS[name], getattr(contests, name)
+        shapes = islice(group.shapes([options.seed, *name.encode()]), options.count or group.count)
+        ratios = [contest(*shape.data(), shape.degree).run(str(shape)) for shape in shapes]
+        spread = f"{min(ratios):.2f}× to {max(ratios):.1f}×, median {statistics.median(ratios):.1f}×"
         print(f"{name}: {spread}; {sum(ratio < 1 for ratio in ratios)} of {len(ratios)} are slower\n")
