@@ -13,6 +13,7 @@ from polytorch.analysis.inference import IntervalKind
 from polytorch.data.arrays import as_inputs
 from polytorch.data.source import Source
 from polytorch.errors import ExtrapolationWarning, InputError, warn
+from polytorch.host import as_array, nimble, to_device
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
@@ -107,17 +108,17 @@ def _evaluated(result: "Result", source: Source, check_range: bool) -> Iterator[
     """Batches of inputs with the polynomial's values, which are logarithms for a target in `log`."""
     model, basis = result.model, result.model.basis(source.device)
     kernels = _kernels(result, source)(basis)
-    mean, scale = basis.scales.target_center, basis.scales.target_scale
-    weights = model.stacked_weights().to(source.device) * scale
+    mean, scale = basis.numbers.target_center, basis.numbers.target_scale
+    weights = nimble(model.stacked_weights().to(source.device)) * scale
     folded = all(abs(each) <= FOLDED_MEAN for each in (mean / scale).tolist())
     if folded:
         weights[0] += mean
     unused = [at for at, limit in enumerate(model.terms.limits) if not limit]
     for x in _inputs(result, source, check_range):
-        predictions = kernels.evaluate(x, weights)
+        predictions = kernels.evaluate(x, to_device(weights, source.device))
         if unused:
             predictions[x[:, unused].isnan().any(1)] = torch.nan
-        yield x, predictions if folded else predictions.add_(mean)
+        yield x, predictions if folded else predictions.add_(basis.scales.target_center)
 
 
 def _without_logs(result: "Result", values: Tensor) -> Tensor:
@@ -150,10 +151,10 @@ def _inputs(result: "Result", source: Source, check_range: bool) -> Iterator[Ten
 
 def _straying_columns(x: Tensor, low: np.ndarray, high: np.ndarray, kernels: type[Kernels]) -> list[int]:
     """Found at the speed of memory, so rows within the range pay for no count."""
-    least, most, total, *_ = kernels.summarise(Rows(x, x[:, :0])).cpu().numpy()
-    for at in np.flatnonzero(np.isnan(total)):  # a NaN hides the extremes
+    least, most, total, *_ = as_array(kernels.summarise(Rows(x, x[:, :0])))
+    for at in np.isnan(total).nonzero()[0]:  # a NaN hides the extremes
         least[at], most[at] = map(float, x[:, at].nan_to_num((low[at] + high[at]) / 2).aminmax())
-    return np.flatnonzero((least < low) | (most > high)).tolist()
+    return ((least < low) | (most > high)).nonzero()[0].tolist()
 
 
 def _count_outside(x: Tensor, columns: list[int], low: list[float], high: list[float]) -> int:
@@ -168,13 +169,13 @@ def _count_outside(x: Tensor, columns: list[int], low: list[float], high: list[f
 
 
 def _blocks(x: Tensor, values: int) -> tuple[Tensor, ...]:
-    return x.split(max((values if x.is_cpu else 2**26) // x.shape[1], 4096))
+    size = max((values if x.is_cpu else 2**26) // x.shape[1], 4096)
+    return (x,) if x.shape[0] <= size else x.split(size)
 
 
 def _like(x: Any, result: "Result", batches: Iterable[Tensor]) -> Any:
     """The batches as one array or, for a tensor, one tensor, shaped as the training targets were."""
     parts = list(batches)
     values = parts[0] if len(parts) == 1 else torch.cat(parts)
-    if result.schema.flat:
-        values = values[:, 0]
-    return values if isinstance(x, Tensor) else values.cpu().numpy()
+    given = values if isinstance(x, Tensor) else as_array(values)
+    return given[:, 0] if result.schema.flat else given

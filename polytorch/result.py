@@ -20,6 +20,7 @@ from polytorch.analysis.targets import PerTarget, per_target
 from polytorch.data.schema import Schema
 from polytorch.errors import InputError
 from polytorch.figures import Figures
+from polytorch.host import as_array
 from polytorch.model.polynomial import Polynomial
 from polytorch.report.description import describe
 from polytorch.report.summary import Summary, summarise
@@ -209,8 +210,10 @@ class Result(Figures, ShownInFull):
 
     @property
     def _derived(self) -> "_Derived":
+        model = self.model
         state = b"".join(
-            values.cpu().double().numpy().tobytes() for values in self.model.state_dict().values()
+            as_array(each.detach()).tobytes()
+            for each in (model.stacked_weights(), model.limits, *model.scales)
         )
         if self._cached is None or self._cached.state != state:
             self._cached = _Derived(state, expand(self.model))

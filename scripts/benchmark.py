@@ -127,13 +127,14 @@ def in_new_process(*arguments: str, **environment: str) -> tuple[float, str]:
 
 
 def first_call(workload: Workload) -> dict[str, float]:
-    """For a new process: the first fit's seconds, and its peak memory beyond the data and the imports."""
+    """For a new process: the first fit's seconds and peak memory beyond the data, and later fits' seconds."""
     x, y = workload.data()
-    fit = polytorch.fit
+    fit = partial(polytorch.fit, x, y, degree=workload.degree)
     Path("/proc/self/clear_refs").write_text("5")
     before, started = peak_megabytes(), time.perf_counter()
-    fit(x, y, degree=workload.degree)
-    return {"seconds": time.perf_counter() - started, "megabytes": peak_megabytes() - before}
+    passes = fit().passes
+    first = {"seconds": time.perf_counter() - started, "megabytes": peak_megabytes() - before}
+    return first | {"passes": passes, "warm": statistics.median(timed(fit)[0])}
 
 
 def peak_megabytes() -> float:
@@ -163,12 +164,15 @@ def costs(name: str, scale: float) -> dict[str, float]:
             "--check",
         ]
         seconds = min(in_new_process(*command, f"--output={folder}")[0] for _ in range(2))
+    larger = child(10 * scale)
     return {
         "first call, compiling (s)": cold["seconds"],
         "first call, cached (s)": cached["seconds"],
         "whole command with check (s)": seconds,
         "memory (MB)": cached["megabytes"],
-        "memory at ten times the rows (MB)": child(10 * scale)["megabytes"],
+        "memory at ten times the rows (MB)": larger["megabytes"],
+        "time at ten times the rows (×)": larger["warm"] / cached["warm"],
+        "passes at ten times the rows": larger["passes"],
     }
 
 

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from polytorch.host import CACHED_VALUES, Array, beside, library, nimble, to_device
+from polytorch.host import CACHED_VALUES, Array, Nimble, beside, library, nimble, to_device
 from polytorch.kernels.terms import Terms
 
 LEAST_CHUNK_ROWS = 1_024
@@ -48,13 +48,18 @@ def standardise(x: Any, center: Any, scale: Any, mixing: Any) -> Any:
 
 
 def _centred_columns(x: NDArray[Any], center: Array) -> Array:
-    """Each column takes a sweep over the rows, so they go in stretches that stay in the cache."""
-    if x.size <= 2 * CACHED_VALUES or x.flags.f_contiguous:
+    if len(spans := _stretches(*x.shape)) == 1:
         return np.subtract(x.T, center, order="C")
-    columns, size = np.empty(x.T.shape), max(CACHED_VALUES // x.shape[1], 512)
-    for start in range(0, len(x), size):
-        np.subtract(x[start : start + size].T, center, out=columns[:, start : start + size])
+    columns = np.empty(x.T.shape)
+    for span in spans:  # each column takes a sweep over the rows
+        np.subtract(x[span].T, center, out=columns[:, span])
     return columns
+
+
+def _stretches(rows: int, columns: int) -> list[slice]:
+    """Of so few rows that what is made from them stays in a CPU's cache, and needs no fresh memory."""
+    size = max(2 * CACHED_VALUES // max(columns, 1), LEAST_CHUNK_ROWS)
+    return [slice(None)] if rows < 1.5 * size else [slice(at, at + size) for at in range(0, rows, size)]
 
 
 def features(x: Tensor, scales: Scales, pairs: Tensor, sizes: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -87,14 +92,20 @@ class Basis:
     @np.errstate(all="ignore")
     def features(self, x: Tensor, dtype: torch.dtype = torch.float64, spare: int = 0) -> Tensor:
         """(terms + spare, rows), without gradients or copies. The spare rows are the caller's to fill."""
-        terms, numbers = self.terms, self.numbers
-        u, (shift, coupling, gain) = standardise(nimble(x), *numbers[:3]), numbers[3:6]
-        xp = library(u)
-        if dtype != torch.float64:
+        xp = library(values := nimble(x))
+        kind = xp.float64 if dtype == torch.float64 else xp.float32
+        out = xp.empty((len(self.terms) + spare, len(values)), dtype=kind, device=values.device)
+        for span in _stretches(*values.shape) if xp is np else [slice(None)]:
+            self._fill(out[:, span], values[span])
+        return to_device(out, self.device)
+
+    def _fill(self, out: Nimble, x: Nimble) -> None:
+        terms, numbers, xp = self.terms, self.numbers, library(x)
+        u, (shift, coupling, gain) = standardise(x, *numbers[:3]), numbers[3:6]
+        if out.dtype != u.dtype:
             u, shift, coupling, gain = (
                 xp.asarray(each, dtype=xp.float32) for each in (u, shift, coupling, gain)
             )
-        out = xp.empty((len(terms) + spare, u.shape[1]), dtype=u.dtype, device=u.device)
         out[0] = 1
         # [power - 1, input]: ψ. With one input these are the terms, in their order, so none is copied.
         monic = xp.subtract(u, shift[..., None], out=out[1 : len(terms), None] if len(u) == 1 else None)
@@ -109,7 +120,6 @@ class Basis:
             xp.multiply(monic[power - 1, inputs], gain[power, inputs, None], out=out[start:stop])
         for start, stop, first, rest in terms.runs:
             xp.multiply(out[first], out[rest : rest + stop - start], out=out[start:stop])
-        return to_device(out, self.device)
 
     def scaled_targets(self, y: Tensor) -> Tensor:
         """Targets in the units that weights, losses and gradients use, in float64."""

@@ -1,5 +1,6 @@
 """The module's forward pass where only its weights need gradients, which is so in most training loops."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,8 +12,12 @@ from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis, Scales
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
+from polytorch.threads import calculating
 
 FLOATS = (torch.float64, torch.float32)
+THREADED_VALUES = (
+    4_096  # past this, BLAS may wake its threads to whiten the inputs, and they would fight torch's
+)
 
 
 def are_plain_values(x: Tensor, parameters: tuple[Tensor, Tensor], scales: Scales) -> bool:
@@ -34,12 +39,14 @@ def are_plain_values(x: Tensor, parameters: tuple[Tensor, Tensor], scales: Scale
     )
 
 
-def scaled_predictions(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def linear_in_features(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """(rows, targets). Many rows go through the fused kernels, and no design is held for the way back."""
     kernels = choose_kernels(x.device, len(x), len(basis.terms))
     # Setting kernels up copies from the host, which a CUDA graph cannot record.
     if kernels is Kernels or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return nn.functional.linear(basis.features(x, weight.dtype)[1:].T, weight, bias)
+        with calculating() if x.numel() > THREADED_VALUES else nullcontext():
+            design = basis.features(x, weight.dtype)
+        return nn.functional.linear(design[1:].T, weight, bias)
     zeros, ones = (filled(bias.shape, value, x.device) for value in (0, 1))
     unscaled = Basis(basis.terms, basis.scales._replace(target_center=zeros, target_scale=ones))
     return _Fused.apply(kernels(unscaled), x, torch.cat([bias[None], weight.T]))

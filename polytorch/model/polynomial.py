@@ -16,11 +16,13 @@ from polytorch.host import CPU, Array, nimble, to_device
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis, Scales, features
 from polytorch.kernels.terms import Terms, plan_terms
-from polytorch.model.autograd import are_plain_values, scaled_predictions
+from polytorch.model.autograd import are_plain_values, linear_in_features
 from polytorch.model.planning import asked_limits, fit_basis
 from polytorch.model.scaling import power_scales
 from polytorch.settings import ModelSettings, Scaling
 from polytorch.threads import calculating
+
+FOLDED_VALUES = 8_192
 
 
 def _shapes(terms: Terms, targets: int) -> tuple[tuple[int, ...], ...]:
@@ -103,15 +105,27 @@ class Polynomial(nn.Module):
             x = x[:, None]
         if x.dim() == 0 or x.shape[-1] != self.inputs:
             raise InputError(f"the model has {self.inputs} inputs, but x has shape {tuple(x.shape)}")
-        rows, weight, scales = x if x.dim() == 2 else x.reshape(-1, self.inputs), self.weight, self.scales
-        if are_plain_values(rows, (weight, self.bias), scales):
-            scaled = scaled_predictions(Basis(self.terms, scales), rows, weight, self.bias)
+        rows, scales = x if x.dim() == 2 else x.reshape(-1, self.inputs), self.scales
+        weight: Tensor = self.weight
+        bias: Tensor = self.bias
+        center, scale = scales.target_center, scales.target_scale
+        plain = are_plain_values(rows, (weight, bias), scales)
+        # On many outputs it is cheaper to scale the weights.
+        folded = plain and x.dtype == weight.dtype and rows.shape[0] * self.targets > FOLDED_VALUES
+        if folded:
+            weight, bias = (
+                (weight * scale[:, None]).to(x.dtype),
+                (bias * scale).to(x.dtype),
+            )
+        if plain:
+            y = linear_in_features(Basis(self.terms, scales), rows, weight, bias)
         else:
             design = features(rows, scales, self.stages, self._sizes, weight.dtype)
-            scaled = nn.functional.linear(design[1:].T, weight, self.bias)
-        y = torch.addcmul(scales.target_center, scaled, scales.target_scale)
-        y = y.reshape(x.shape[:-1] + self.target_center.shape)
-        return y.to(x.dtype) if x.is_floating_point() else y
+            y = nn.functional.linear(design[1:].T, weight, bias)
+        y = y + center.to(y.dtype) if folded else torch.addcmul(center, y, scale)
+        if y.shape != (shape := x.shape[:-1] + self.target_center.shape):
+            y = y.reshape(shape)
+        return y.to(x.dtype) if x.is_floating_point() and x.dtype != y.dtype else y
 
     @property
     def scales(self) -> Scales:

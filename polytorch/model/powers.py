@@ -74,6 +74,8 @@ def _recurrence_table(shift: Array, coupling: Array, one: Any) -> Array:
 
 def _substitute(terms: Terms, values: Array, column: int, table: Array) -> Array:
     """Replace the k-th power of one input by Σ table[k, j] times its j-th power."""
+    if terms.inputs == 1:
+        return table.T @ values
     sources, lowered = _moves(terms, column, None)
     powers = terms.powers[:, column]
     result = values.copy()
