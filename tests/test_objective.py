@@ -1,5 +1,7 @@
 """Weights, the ridge penalty, Huber's loss and the control of terms, against other libraries."""
 
+import warnings
+
 import numpy as np
 import pytest
 import statsmodels.api as sm
@@ -133,3 +135,38 @@ def test_huber_claims_nothing_where_one_heavy_row_takes_its_threshold_to_zero(so
     y, weight = x + 0.1 * random.standard_normal(200), np.r_[1_000.0, np.ones(199)]
     with pytest.warns(polytorch.ConvergenceWarning, match="even out any weights"):
         assert not solver(x, y, degree=2, sample_weight=weight, loss="huber").converged
+
+
+def huber_by_hand(design, y, weight):
+    """Reweighted least squares, for far longer than it needs: the fitted values, and the gap's unit."""
+    spread, root = np.median(abs(y - np.median(y))), np.sqrt(weight)
+    for _ in range(3_000):
+        fitted = design @ np.linalg.lstsq(design * root[:, None], y * root)[0]
+        errors = abs(y - fitted)
+        median = np.quantile(errors, 0.5, weights=weight, method="inverted_cdf")
+        threshold = max(1.345 * median / 0.6744897501960817, 1e-13 * spread)
+        root = np.sqrt(weight * threshold / np.maximum(errors, threshold))
+    return fitted, max(threshold, 1e-6 * spread)
+
+
+@pytest.mark.parametrize(("seed", "unevenness"), [(21, 1), (8, 3), (10, 3)])
+def test_huber_is_right_or_says_so_where_few_rows_curve_the_loss(seed, unevenness):
+    x, y = problems.make(problems.lognormal, seed, 30, 2, noise=0)
+    weight = np.random.default_rng(seed).lognormal(0, unevenness, 30)
+    expected, unit = huber_by_hand(PolynomialFeatures(3).fit_transform(x), y, weight)
+    with warnings.catch_warnings(action="ignore", category=polytorch.ConvergenceWarning):
+        result = polytorch.fit(x, y, degree=3, loss="huber", sample_weight=weight)
+    gap = np.sqrt(np.average((result.predict(x) - expected) ** 2, weights=weight)) / unit
+    assert gap <= result.gap_estimate
+    assert result.converged or unevenness > 1
+
+
+def test_huber_claims_nothing_where_exact_rows_take_its_threshold_from_under_rare_ones():
+    x, _ = problems.make(problems.mostly_zero, 0, 4_000, 2)
+    planted = (1 + x.sum(1)) ** 2
+    y = planted + 5 * (np.arange(4_000) % 20 == 0)
+    exact = polytorch.closed_form(x, y, degree=2, loss="huber")
+    assert exact.predict(x) == pytest.approx(planted, abs=1e-8)
+    with warnings.catch_warnings(action="ignore", category=polytorch.ConvergenceWarning):
+        result = polytorch.fit(x, y, degree=2, loss="huber")
+    assert result.converged == np.allclose(result.predict(x), planted, rtol=0, atol=1e-8)

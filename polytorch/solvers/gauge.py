@@ -7,15 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.host import as_array, to_host
+from polytorch.host import Array, as_array, to_host
 from polytorch.solvers.accuracy import Rounding, beyond_precision, gap_unit, rounding_gap
 from polytorch.solvers.huber import rests_on_few_rows
 from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.preconditioner import Preconditioner
 from polytorch.solvers.problem import Solution, Status
+from polytorch.solvers.robust import way_left
 
 # Rows beyond Huber's threshold add no curvature, so the same gradient may mean a larger error.
 HUBER_MARGIN = 8
+NEWTON_MARGIN = 2  # as rows cross the threshold on the way
 
 
 class Reading(NamedTuple):
@@ -58,9 +60,22 @@ class Gauge:
         most, unit = error * self._margin, gap_unit(problem, residual)
         bound, growth = most / gap_unit(problem, residual - most), self._rounding(place, unit)
         distance = float((error / unit).max()) if math.isfinite(sum(loss.tolist())) else math.inf
-        return Reading(
+        reading = Reading(
             distance, float(bound.max()), rounding_gap(growth, dtype), rounding_gap(growth, torch.float32)
         )
+        if huber is not None and reading.gap <= self._tolerance:
+            return self._confirmed(reading, weights, slope.gradient, unit)
+        return reading
+
+    def _confirmed(self, reading: Reading, weights: Tensor, gradient: Tensor, unit: Array) -> Reading:
+        """Under Huber's loss the bound is a guess, which is put to a dearer test before it ends a fit."""
+        if (sample := self._preconditioner.sample) is None:  # every direction rests on many rows
+            return reading
+        left = max(
+            way_left(self._objective, sample.weighted, weights, gradient, target) / float(size)
+            for target, size in enumerate(unit)
+        )
+        return reading._replace(bound=max(NEWTON_MARGIN * left, reading.bound))
 
     def conclude(
         self, weights: Tensor, loss: Tensor, reading: Reading, otherwise: Status, method: str

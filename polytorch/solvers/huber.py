@@ -28,13 +28,15 @@ def estimate_threshold(problem: Problem, kernels: Kernels, weights: Tensor) -> T
             (_errors(kernels, rows, weights), None if rows.weight is None else rows.weight.contiguous())
         )
     sizes, counts = zip(*(part for parts in problem.data.workers.gather(own) for part in parts), strict=True)
-    size = torch.cat(sizes)
-    if counts[0] is None and size.is_cpu:  # selecting is ten times quicker than sorting
-        median = torch.from_numpy(np.median(size.numpy(), axis=0, overwrite_input=True))
+    return threshold_of(torch.cat(sizes), None if counts[0] is None else torch.cat(counts))
+
+
+def threshold_of(errors: Tensor, weight: Tensor | None) -> Tensor:
+    """(targets,), from absolute residuals, which it may reorder."""
+    if weight is None and errors.is_cpu:  # selecting is ten times quicker than sorting
+        median = torch.from_numpy(np.median(errors.numpy(), axis=0, overwrite_input=True))
     else:
-        median = _weighted_median(
-            size, torch.ones_like(size[:, 0]) if counts[0] is None else torch.cat(counts)
-        )
+        median = _weighted_median(errors, torch.ones_like(errors[:, 0]) if weight is None else weight)
     return (median * THRESHOLD_PER_MEDIAN).clamp(min=LEAST_THRESHOLD)
 
 

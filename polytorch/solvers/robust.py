@@ -5,14 +5,21 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from polytorch.kernels.rows import Rows
 from polytorch.solvers.directions import Point
+from polytorch.solvers.factor import Spectral, cholesky
+from polytorch.solvers.huber import threshold_of
 from polytorch.solvers.objective import Objective, Slope
 
 MEMORY = 30
 STEPS_PER_THRESHOLD = 20
 SEARCH_STEPS = 25
+# Of an outlier's weight in reweighted least squares. With none, a step on a flat stretch would be endless.
+OUTLIER_CURVATURE = 0.01
+NUDGE = 1e-4  # of the threshold, to see how much of it comes back through the residuals
 
 
 class _Pair(NamedTuple):
@@ -48,6 +55,29 @@ def huber_points(
             if (curvature := _dot(move, change)) > 0:
                 pairs.append(_Pair(move, change, curvature))
             weights, slope = weights + move, reached
+
+
+def way_left(objective: Objective, rows: Rows, weights: Tensor, gradient: Tensor, target: int) -> float:
+    """How far a target's predictions are from the optimum, by Newton's step on rows that stand for all.
+
+    A small gradient alone does not tell. Only the rows within the threshold curve the loss, and they may
+    be few or light; and each step moves the threshold, which moves the optimum again.
+    """
+    problem, own = objective.problem, slice(target, target + 1)
+    assert objective.huber is not None
+    residual = (objective.predict(rows.x, weights) - problem.basis.scaled_targets(rows.y))[:, own]
+    share = objective.huber[target] / residual[:, 0].abs()
+    curved = rows.reweighted(torch.where(share < 1, OUTLIER_CURVATURE * share, 1))
+    factor = cholesky(objective.gram(curved, torch.float64), 1e-3)
+    factor = factor or Spectral(objective.triangle(curved), problem.rank_cutoff)
+
+    outliers = rows.reweighted((share < 1).double())
+    pull = objective.kernels.gradient(outliers, problem.expand(weights), torch.float64, objective.huber)
+    steps = factor.solve(torch.cat([gradient[:, own], problem.contract(pull[:-1, own])], dim=1))
+    move, response = objective.predict(rows.x, steps).split(1, dim=1)
+    before, after = threshold_of(torch.cat([residual, residual - NUDGE * response], 1).abs_(), rows.weight)
+    feedback = (after / before - 1) / NUDGE
+    return float((rows.weights() @ move.square()).sqrt() / (1 - feedback).abs().clamp(max=1))
 
 
 def _inverse_curvature(
