@@ -147,6 +147,18 @@ def test_unscaled_powers_of_years_are_not_called_converged():
     assert result.status == "precision-limited"
 
 
+@pytest.mark.parametrize("seed", [7, 8])
+def test_qr_is_exact_where_nearly_all_rows_are_equal_and_so_round_alike(seed):
+    random = np.random.default_rng(seed)
+    points = np.vstack([[0, 0], random.lognormal(sigma=0.7, size=(35, 2))])
+    which = random.integers(36, size=50_000) * (random.random(50_000) < 0.02)
+    x, y = points[which], random.standard_normal(50_000)
+    means = (np.bincount(which, y) / np.bincount(which))[which]  # 36 terms meet any values at 36 points
+    result = polytorch.closed_form(x, y, degree=7, method="qr")
+    gap = np.linalg.norm(result.predict(x) - means) / np.linalg.norm(y - means)
+    assert gap <= min(result.gap_estimate, 1e-8)
+
+
 def test_the_oracle_agrees_with_arbitrary_precision():
     x, y = problems.make(problems.outliers, 8, 30, 1)
     with mpmath.workdps(120):

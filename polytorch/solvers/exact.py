@@ -91,21 +91,34 @@ def _least_squares(problem: Problem, method: Method, huber: Reweighting | None) 
 
     rounding = Rounding(problem, factor)
     growth = rounding(as_array(weights), gap_unit(problem, as_array(squares.sqrt())))
-    error = growth * EPSILON * (factor.condition if used == "normal" else 1)
-    if error > ACCURATE or rows * size**2 < CHEAP_REFINEMENT or problem.penalty is not None:
-        gradient, squares = _gradient(problem, weights, huber)
-        if factor.condition**2 * EPSILON < 1e-2:  # beyond this a step of refinement would do harm
-            step = factor.solve(gradient)
-            weights, error = weights - step, error * factor.condition**2 * EPSILON
-        growth = rounding(as_array(weights), gap_unit(problem, as_array(squares.sqrt())))
+    error = growth * EPSILON * factor.condition  # of the normal equations
+    if used == "qr":
+        # Equal rows round alike, so QR's error can be 100 times what theory expects. It is measured.
+        weights, squares, error = _refined(problem, huber, factor, weights)
+        if error > ACCURATE:
+            weights, squares, error = _refined(problem, huber, factor, weights)
+            error *= 2  # what is left is noise, and the last step has drawn it anew
+    elif error > ACCURATE or rows * size**2 < CHEAP_REFINEMENT or problem.penalty is not None:
+        weights, squares, _ = _refined(problem, huber, factor, weights)
+        error *= factor.condition**2 * EPSILON
 
-    gap = rounding_gap(growth) + (error if used == "normal" else 0)
+    gap = rounding_gap(rounding(as_array(weights), gap_unit(problem, as_array(squares.sqrt())))) + error
     if beyond_precision(problem, factor, problem.coverage.whole()):
         gap = float("inf")
     status: Literal["converged", "precision-limited"] = (
         "converged" if gap <= TOLERANCE else "precision-limited"
     )
     return Solution(weights, as_array(squares), status, gap, factor.rank, used, "torch", factor=factor)
+
+
+def _refined(
+    problem: Problem, huber: Reweighting | None, factor: Factor, weights: Tensor
+) -> tuple[Tensor, Tensor, float]:
+    """The weights after a Newton step, with the sum of squares and the gap before it. One pass."""
+    gradient, squares = _gradient(problem, weights, huber)
+    step = factor.to_whitened(gradient)
+    length, residual = to_host(step.norm(dim=0), squares.sqrt())
+    return weights - factor.from_whitened(step), squares, float((length / gap_unit(problem, residual)).max())
 
 
 def expected_seconds(rows: int, terms: int, device: torch.device) -> float:
