@@ -86,13 +86,22 @@ class ModelSettings(Settings):
     degree: Degree | Literal["auto"] | tuple[Degree, ...] = 2
     """The highest total degree. A list limits each input, and the total to its largest entry."""
     max_degree: Degree | None = None
-    """The highest degree that `degree: auto` tries."""
+    """The highest degree that `degree: auto` tries. Any other `degree` overrules it."""
     interactions: Annotated[int, Field(ge=1)] | None = None
     """The most inputs in one term. 1 gives an additive model."""
     intercept: bool = True
     """False makes the prediction zero where every input is zero."""
     scaling: Scaling = "orthonormal"
     """How inputs become features. It changes the path of descent, not the optimum."""
+
+    @model_validator(mode="after")
+    def _require_search(self) -> Self:
+        # A stated degree may stand beside it, as in a sweep or a grid search over both kinds.
+        if self.max_degree is not None and "degree" not in self.model_fields_set:
+            raise ValueError(
+                f"max_degree only limits a search; add degree: auto, or use degree: {self.max_degree} instead"
+            )
+        return self
 
 
 class TrainSettings(Settings):

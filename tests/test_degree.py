@@ -84,3 +84,14 @@ def test_outliers_do_not_hide_the_degree_from_huber():
     x, y, degree = planted(3, 3_000, 1)
     y[::100] += 30
     assert polytorch.fit(x, y, degree="auto", loss="huber").degree == degree
+
+
+def test_max_degree_alone_is_refused_rather_than_left_at_the_default_degree(tmp_path):
+    x = np.linspace(-1, 1, 50)
+    with pytest.raises(polytorch.InputError, match="add degree: auto, or use degree: 5"):
+        polytorch.fit(x, x**4, max_degree=5)
+    config = {"output": tmp_path, "data": {"synthetic": {"rows": 50}}, "model": {"max_degree": 5}}
+    with pytest.raises(polytorch.InputError, match="add degree: auto"):
+        polytorch.run(config)
+    assert polytorch.fit(x, x**4, degree=6, max_degree=5).degree == 6
+    assert polytorch.load(polytorch.fit(x, x**4, degree="auto", max_degree=5).save(tmp_path)).degree == 4
