@@ -8,21 +8,19 @@ thread alone, and the parallel work goes to ordinary pools, on as many threads a
 import ctypes
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cache
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
-Item = TypeVar("Item")
-Answer = TypeVar("Answer")
+from polytorch.ahead import Answer, Item, map_ahead
 
 # After `torch.set_num_threads`, MKL has a count of its own for that thread. Not every torch has MKL.
 _swap_mkl_threads = getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", lambda count: count)
@@ -87,14 +85,8 @@ def in_parallel(function: Callable[[Item], Answer], items: Iterable[Item]) -> It
     first = list(islice(items, 2))
     if threads == 1 or len(first) < 2:
         yield from map(function, chain(first, items))
-        return
-    pending: deque[Future[Answer]] = deque()
-    for item in chain(first, items):
-        pending.append(_pool(threads).submit(copy_context().run, function, item))
-        if len(pending) > threads:
-            yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
+    else:
+        yield from map_ahead(function, chain(first, items), _pool(threads), threads)
 
 
 def _swap_torch_threads(openmp: int, mkl: int) -> tuple[int, int]:

@@ -40,6 +40,7 @@ def test_streamed_rows_fit_as_they_do_in_memory(file, monkeypatch):
         "files.table.RESIDENT_BYTES",
         "dataset.CACHE_BYTES",
         "source.BATCH_BYTES",
+        "files.source.BATCH_BYTES",
     ):
         monkeypatch.setattr(f"polytorch.data.{limit}", 500_000)
     lengths, read = [], FileSource.read

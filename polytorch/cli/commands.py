@@ -179,17 +179,14 @@ def _degree(text: str) -> str | list[str]:
 def _train(
     config: Path | dict[str, Any], overrides: list[str] | None, resume: bool, summary: bool, as_json: bool
 ) -> None:
-    from polytorch.cli.startup import head_start
+    from polytorch.cli.startup import start
 
     if summary and as_json:
         raise InputError("--summary prints a table, so it cannot go with --json; leave one out")
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     overrides = ["inference=true"] * summary + (overrides or [])
     try:
-        with head_start(config, overrides, resume) as file:
-            from polytorch.experiment.running import run_as_launched
-
-            run_as_launched(config, overrides, resume, partial(_show, summary=summary, as_json=as_json), file)
+        start(config, overrides, resume, partial(_show, summary=summary, as_json=as_json))
     except KeyboardInterrupt:
         raise KeyboardInterrupt("the same command with --resume continues") from None
     finally:

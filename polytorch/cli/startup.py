@@ -3,29 +3,39 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from polytorch.data.settings import DataSettings
 from polytorch.experiment.config import ConfigSource, load_config
 
 if TYPE_CHECKING:
     from polytorch.data.files import TrainingFile
+    from polytorch.experiment.running import Show
 
 SWITCH_SECONDS = 2e-5  # the parser needs the interpreter often and briefly, and would wait 5 ms each time
 
 
-@contextmanager
-def head_start(
-    config: ConfigSource, overrides: Sequence[str], resume: bool
-) -> Iterator["TrainingFile | None"]:
-    """The config's file, partly read, unless the run is resumed and so may need no rows."""
-    shared = os.environ.get("WORLD_SIZE", "1") != "1"  # workers must meet before any can report an error
-    piped = isinstance(config, Path) and not config.is_file()  # the run has to read it again
-    if resume or shared or piped or (data := load_config(config, overrides).data).path is None:
-        yield None
+def start(source: ConfigSource, overrides: Sequence[str], resume: bool, show: "Show") -> None:
+    """Train alone, or as one of the workers that torchrun has started."""
+    if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        from polytorch.experiment.running import run_as_worker
+
+        run_as_worker(source, overrides, resume, show)
         return
+    config = load_config(source, overrides)
+    # A resumed run may have finished already, and then needs no rows.
+    with nullcontext() if resume or config.data.path is None else _head_start(config.data) as file:
+        from polytorch.data.workers import Workers
+        from polytorch.experiment.running import lead
+
+        lead(config, source, resume, Workers(), show, file)
+
+
+@contextmanager
+def _head_start(data: DataSettings) -> Iterator["TrainingFile"]:
+    """The file, read for as long as the libraries took to load."""
     from polytorch.data.files import open_file
 
     with open_file(data) as file:

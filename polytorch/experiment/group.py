@@ -24,14 +24,11 @@ T = TypeVar("T")
 
 
 @contextmanager
-def launched_workers() -> Iterator[Workers]:
-    """The group that the environment describes, or else this process alone.
+def launched_workers() -> Iterator["Group"]:
+    """The group that the environment describes.
 
     An error on any worker is raised on the first. The others say nothing, and exit with status 1.
     """
-    if "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
-        yield Workers()
-        return
     try:
         dist.init_process_group("gloo")
     except (ValueError, RuntimeError) as error:

@@ -40,33 +40,29 @@ def run(config: ConfigSource, *overrides: str, resume: bool = False) -> Result:
         overrides: changes to it, such as "model.degree=5".
         resume: continue the latest run of this name, if there is one, to the weights of an unbroken run.
     """
-    return _lead(config, overrides, resume, Workers(), lambda _: None)
+    return lead(load_config(config, overrides), config, resume, Workers(), lambda _: None)
 
 
-def run_as_launched(
-    config: ConfigSource, overrides: Sequence[str], resume: bool, show: Show, file: "TrainingFile | None"
-) -> None:
-    """`run`, shared by the workers that torchrun started. Only the first has a folder and shows a result.
-
-    `file` is the config's data, if the caller has opened them already.
-    """
+def run_as_worker(source: ConfigSource, overrides: Sequence[str], resume: bool, show: Show) -> None:
+    """`run`, shared by the workers that torchrun started. Only the first has a folder and shows a result."""
     with launched_workers() as workers:
+        config = load_config(source, overrides)  # only once they have met can any report an error
         if workers.rank == 0:
-            _lead(config, overrides, resume, workers, show, file)
+            lead(config, source, resume, workers, show)
         else:
             with fitting():
-                _survey(load_config(config, overrides), workers, Progress())
+                _survey(config, workers, Progress())
 
 
-def _lead(
+def lead(
+    config: Config,
     source: ConfigSource,
-    overrides: Sequence[str],
     resume: bool,
     workers: Workers,
     show: Show,
     file: "TrainingFile | None" = None,
 ) -> Result:
-    config = load_config(source, overrides)
+    """Train in a folder. `config` came from `source`, and `file` is its data if they are open already."""
     with attempting(config, source, resume) as attempt:
         if attempt.finished and workers.count == 1 and not attempt.outdated:
             return _finished(attempt, show)

@@ -2,12 +2,12 @@
 
 import bisect
 from array import array
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from polytorch.ahead import map_ahead
 from polytorch.data.columns import take_logs
 from polytorch.data.files import table
 from polytorch.data.files.parser import Parsed, Parser
@@ -36,14 +36,10 @@ class Intake:
 
     def take_rest(self, threads: int) -> None:
         threads = min(threads, MAX_THREADS)
-        pending: deque[Future[list[Parsed]]] = deque()
         with reading_errors(self.parser.label), ThreadPoolExecutor(threads) as pool:
-            for block in self.blocks:
-                pending.append(pool.submit(self.parser.parse, block))
-                if len(pending) > threads:
-                    self._keep(pending.popleft().result())
-            for future in pending:
-                self._keep(future.result())
+            for pieces in map_ahead(self.parser.parse, self.blocks, pool, threads):
+                self._keep(pieces)
+                del pieces  # or they would be held all through the wait for the next
 
     def _keep(self, pieces: Sequence[Parsed]) -> None:
         for matrix, lines in pieces:

@@ -14,12 +14,11 @@ import numpy as np
 from polytorch.data.columns import Kind, take_logs
 from polytorch.data.files.cells import Speller, Spelling
 from polytorch.data.files.database import connect, fetch, identifier, literals
-from polytorch.data.files.source import FileSource, in_pieces
+from polytorch.data.files.source import FileSource, in_pieces, streamed_rows
 from polytorch.data.files.table import Selection, Table, given_names
 from polytorch.data.paths import files_at
 from polytorch.data.schema import Column
 from polytorch.data.settings import ReadSettings
-from polytorch.data.source import BATCH_BYTES
 from polytorch.errors import InputError
 from polytorch.threads import thread_count
 
@@ -95,7 +94,7 @@ class ParquetTable(Table):
             matrix = selection.encode(raw, stop - start)
             return take_logs(matrix, selection.columns, lambda row: self._locate(start + row))
 
-        step = max(BATCH_BYTES // (8 * len(spellings)) // 2, 1)  # one batch of the source
+        step = streamed_rows(8 * len(spellings))
         matrix = in_pieces(piece, sorted({*self.starts, *range(0, self.starts[-1], step)}), len(spellings))
         return FileSource(selection, self.starts[-1], matrix, self._locate)
 

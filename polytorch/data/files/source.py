@@ -10,7 +10,7 @@ import torch
 
 from polytorch.data.files import table
 from polytorch.data.files.table import Selection
-from polytorch.data.source import Source
+from polytorch.data.source import BATCH_BYTES, Source
 from polytorch.kernels.rows import Rows
 
 Matrix = Callable[[int, int], np.ndarray]  # the selected columns, from one position up to another
@@ -49,8 +49,7 @@ class FileSource(Source):
 
     @property
     def batch_rows(self) -> int:
-        """Half the usual, as a file's reader holds several copies of each batch."""
-        return super().batch_rows if self.resident else max(super().batch_rows // 2, 1)
+        return super().batch_rows if self.resident else streamed_rows(self.row_bytes)
 
     def share(self, rank: int, count: int) -> range:
         return super().share(rank, count) if self._own is None else self._own
@@ -60,6 +59,11 @@ class FileSource(Source):
 
     def locate(self, position: int) -> str:
         return self._locate(position)
+
+
+def streamed_rows(row_bytes: int) -> int:
+    """Half the usual batch, as a file's reader holds several copies of each."""
+    return max(BATCH_BYTES // row_bytes // 2, 1)
 
 
 def in_pieces(piece: Matrix, edges: Sequence[int], width: int) -> Matrix:
