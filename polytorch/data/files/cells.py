@@ -116,7 +116,7 @@ class Spelling:
             remedy = SET_ENCODING
         elif self.kind != "number":
             remedy = "set `date_format`" if self.kind == "date" else "write it as 18:30:00"
-        elif any(pattern.fullmatch(cell.strip()) for pattern in NUMBERS.values()):
+        elif is_number(cell.strip()):
             remedy = f"set `decimal`, which is now {self.decimal!r}"
         elif re.match(r"\d+[-/]\d", cell):
             remedy = "set `date_format` if the column holds dates"
@@ -168,8 +168,10 @@ class Speller:
     ) -> None:
         self.database, self.reading, self.points_may_group = database, reading, points_may_group
         self.markers = markers(reading)
-        stripped = ([cell.strip() for cell in sample] for sample in samples)
-        self.samples = [[cell for cell in sample if cell.lower() not in self.markers] for sample in stripped]
+        absent = set(self.markers)
+        self.samples = [
+            [cell for cell in map(str.strip, sample) if cell.lower() not in absent] for sample in samples
+        ]
         self._calendars: dict[int, list[tuple[Spelling, np.ndarray]]] = {}
 
     def kind(self, position: int) -> Kind | None:

@@ -41,7 +41,7 @@ def split(lines: Iterable[str], separator: str, first_line: int) -> Iterator[Rec
                 next(csv.reader(taken, delimiter=separator, skipinitialspace=True, strict=True))
                 if _are_rows(taken, separator, len(cells)):
                     break
-            yield Record(first_line, [cell.strip() for cell in cells])
+            yield Record(first_line, list(map(str.strip, cells)))
             first_line += len(taken)
             taken.clear()
     except csv.Error:
