@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
+from polytorch.host import Nimble, library, nimble, to_device
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.directions import Point
 from polytorch.solvers.factor import Spectral, cholesky
@@ -23,16 +23,16 @@ NUDGE = 1e-4  # of the threshold, to see how much of it comes back through the r
 
 
 class _Pair(NamedTuple):
-    move: Tensor
-    change: Tensor  # of the gradient
+    move: Nimble
+    change: Nimble  # of the gradient
     curvature: float
 
 
 def huber_points(
     objective: Objective,
-    slope_at: Callable[[Tensor], Slope],
-    weights: Tensor,
-    precondition: Callable[[Tensor], Tensor],
+    slope_at: Callable[[Nimble], Slope],
+    weights: Nimble,
+    precondition: Callable[[Nimble], Nimble],
 ) -> Iterator[Point]:
     """Points whose threshold is that of their own residuals. In between it is fixed, for a convex loss."""
     pairs: deque[_Pair] = deque(maxlen=MEMORY)
@@ -41,7 +41,7 @@ def huber_points(
         objective.update_threshold(weights)
         slope = slope_at(weights)
         yield Point(
-            weights, slope, precondition(slope.gradient), slope.loss.new_full(slope.loss.shape, length)
+            weights, slope, precondition(slope.gradient), library(weights).full_like(slope.loss, length)
         )
         first = None
         for _ in range(STEPS_PER_THRESHOLD):
@@ -57,7 +57,7 @@ def huber_points(
             weights, slope = weights + move, reached
 
 
-def way_left(objective: Objective, rows: Rows, weights: Tensor, gradient: Tensor, target: int) -> float:
+def way_left(objective: Objective, rows: Rows, weights: Nimble, gradient: Nimble, target: int) -> float:
     """How far a target's predictions are from the optimum, by Newton's step on rows that stand for all.
 
     A small gradient alone does not tell. Only the rows within the threshold curve the loss, and they may
@@ -72,8 +72,9 @@ def way_left(objective: Objective, rows: Rows, weights: Tensor, gradient: Tensor
     factor = factor or Spectral(objective.triangle(curved), problem.rank_cutoff)
 
     outliers = rows.reweighted((share < 1).double())
-    pull = objective.kernels.gradient(outliers, problem.expand(weights), torch.float64, objective.huber)
-    steps = factor.solve(torch.cat([gradient[:, own], problem.contract(pull[:-1, own])], dim=1))
+    model = to_device(problem.expand(weights), problem.device)
+    pull = nimble(objective.kernels.gradient(outliers, model, torch.float64, objective.huber))
+    steps = factor.newton(library(pull).hstack([gradient[:, own], problem.contract(pull[:-1, own])]))
     move, response = objective.predict(rows.x, steps).split(1, dim=1)
     before, after = threshold_of(torch.cat([residual, residual - NUDGE * response], 1).abs_(), rows.weight)
     feedback = (after / before - 1) / NUDGE
@@ -81,8 +82,8 @@ def way_left(objective: Objective, rows: Rows, weights: Tensor, gradient: Tensor
 
 
 def _inverse_curvature(
-    gradient: Tensor, pairs: deque[_Pair], precondition: Callable[[Tensor], Tensor]
-) -> Tensor:
+    gradient: Nimble, pairs: deque[_Pair], precondition: Callable[[Nimble], Nimble]
+) -> Nimble:
     shares = []
     for move, change, curvature in reversed(pairs):
         shares.append(_dot(move, gradient) / curvature)
@@ -95,10 +96,10 @@ def _inverse_curvature(
 
 def _line_search(
     objective: Objective,
-    slope_at: Callable[[Tensor], Slope],
-    weights: Tensor,
+    slope_at: Callable[[Nimble], Slope],
+    weights: Nimble,
     start: Slope,
-    direction: Tensor,
+    direction: Nimble,
 ) -> tuple[float, Slope]:
     """A length at which the loss is lower and its slope has flattened (Wolfe's conditions)."""
     steepness, loss = _dot(direction, start.gradient), objective.value(start, weights)
@@ -118,5 +119,5 @@ def _line_search(
     return length, slope
 
 
-def _dot(a: Tensor, b: Tensor) -> float:
+def _dot(a: Nimble, b: Nimble) -> float:
     return float((a * b).sum())
