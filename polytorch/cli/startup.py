@@ -3,15 +3,13 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from polytorch.data.settings import DataSettings
 from polytorch.experiment.config import ConfigSource, load_config
 
 if TYPE_CHECKING:
-    from polytorch.data.files import TrainingFile
     from polytorch.experiment.running import Show
 
 SWITCH_SECONDS = 2e-5  # the parser needs the interpreter often and briefly, and would wait 5 ms each time
@@ -25,25 +23,20 @@ def start(source: ConfigSource, overrides: Sequence[str], resume: bool, show: "S
         run_as_worker(source, overrides, resume, show)
         return
     config = load_config(source, overrides)
-    # A resumed run may have finished already, and then needs no rows.
-    with nullcontext() if resume or config.data.path is None else _head_start(config.data) as file:
+    with ExitStack() as open_files:
+        file = None
+        if config.data.path is not None and not resume:  # a finished run needs no rows
+            from polytorch.data.files import open_file
+
+            file = open_files.enter_context(open_file(config.data))
+            with _quick_switching(), file.reading_ahead() as reading:
+                import_module("polytorch.experiment.running")
+                if not reading.done():  # so there are rows enough to need the compiled kernels
+                    _load_numba()
         from polytorch.data.workers import Workers
         from polytorch.experiment.running import lead
 
         lead(config, source, resume, Workers(), show, file)
-
-
-@contextmanager
-def _head_start(data: DataSettings) -> Iterator["TrainingFile"]:
-    """The file, read for as long as the libraries took to load."""
-    from polytorch.data.files import open_file
-
-    with open_file(data) as file:
-        with _quick_switching(), file.reading_ahead() as reading:
-            import_module("polytorch.experiment.running")
-            if not reading.done():  # so there are rows enough to need the compiled kernels
-                _load_numba()
-        yield file
 
 
 def _load_numba() -> None:
