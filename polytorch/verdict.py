@@ -51,7 +51,7 @@ def _shortfall(result: Result) -> str | None:
             advice = "use scaling: orthonormal"
         else:
             advice = "lower degree, or remove or transform extreme rows and nearly dependent inputs"
-            advice += ", or even out any weights" * (settings.loss == "huber")
+            advice += ", even out any weights, or try closed_form" * (settings.loss == "huber")
         return f"the fit is precision-limited: rounding keeps it from a sure gap of {tolerance:g}; {advice}"
     if result.status == "out of epochs":
         advice = "raise epochs" + ("" if result.method == "conjugate" else ", or use optimizer: conjugate")

@@ -64,6 +64,28 @@ def test_high_degrees_on_far_tails(kind, rows):
     assert check(*problems.make(kind, 2, rows, 1), degree=10)[0].converged
 
 
+@pytest.mark.parametrize("solver", [polytorch.fit, polytorch.closed_form])
+@pytest.mark.parametrize(("rows", "inputs", "targets"), [(30_000, 2, 9), (12_000, 40, 1), (5_000, 2, 700)])
+def test_rows_that_are_taken_in_several_stretches(solver, rows, inputs, targets):
+    x, y = problems.make(problems.correlated, 0, rows, inputs)
+    y, weight = np.cos(np.outer(y, range(1, targets + 1))), np.exp(x[:, 0])
+    design, root = np.column_stack([np.ones(rows), x]), np.sqrt(weight)[:, None]
+    optimal = design @ np.linalg.lstsq(root * design, root * y)[0]
+    result = solver(x, y, degree=1, sample_weight=weight)
+    distance, residual = (np.linalg.norm(root * (each - optimal), axis=0) for each in (result.predict(x), y))
+    assert (distance / residual).max() <= result.gap_estimate <= 1e-6
+    assert np.allclose(result.rmse, residual / np.sqrt(weight.sum()), rtol=1e-9)
+
+
+@pytest.mark.parametrize("rows", [1_500, 4_096, 7_000, 13_000])
+def test_a_level_on_a_single_row_keeps_its_power(rows):
+    random = np.random.default_rng(rows)
+    x = random.integers(0, 3, (rows, 1)).astype(float)
+    x[random.integers(rows)] = 1.5
+    result, answer = check(x, np.sin(3 * x[:, 0]) + random.normal(size=rows), degree=5)
+    assert result.terms == answer.rank == 4
+
+
 def test_a_dependence_broken_in_two_rows_at_a_high_degree():
     x, y = problems.make(problems.miscounted, 1050, 5_000, 2)
     result, answer = check(x, y, 7)

@@ -53,7 +53,7 @@ def test_gradients_reach_the_inputs(data, trained):
     assert torch.autograd.gradcheck(trained, data[0][:5].clone().requires_grad_(), eps=1e-7, atol=1e-3)
 
 
-@pytest.mark.parametrize("rows", [300, 120_000])
+@pytest.mark.parametrize("rows", [300, 6_000, 120_000])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_the_kernels_give_the_gradients_of_plain_autograd(rows, dtype):
     x, y = map(torch.tensor, problems.make(problems.correlated, 1, rows, 2))
@@ -67,11 +67,15 @@ def test_the_kernels_give_the_gradients_of_plain_autograd(rows, dtype):
         first = torch.autograd.grad(loss, parameters, retain_graph=True)
         again = torch.autograd.grad(loss, model.weight, create_graph=True)[0]
         second = torch.autograd.grad(again.square().sum(), parameters, retain_graph=True)
-        pulls = torch.stack([y, 1 - y])
+        pulls = torch.stack([y, 1 - y]).to(output.dtype)
         return output, *first, *second, *torch.autograd.grad(output, parameters, pulls, is_grads_batched=True)
 
-    for ours, plain in zip(derivatives(x), derivatives(x.clone().requires_grad_()), strict=True):
-        assert (ours - plain).norm() <= 1e4 * torch.finfo(dtype).eps * plain.norm()
+    for inputs in {x, x.to(dtype)}:
+        for ours, plain in zip(
+            derivatives(inputs), derivatives(inputs.clone().requires_grad_()), strict=True
+        ):
+            assert ours.dtype == plain.dtype
+            assert (ours - plain).norm() <= 1e4 * torch.finfo(dtype).eps * plain.norm()
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # forward mode uses it itself

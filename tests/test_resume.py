@@ -61,7 +61,7 @@ def interrupted_run(monkeypatch, *overrides, where=(Attempt, "finish", 1), save_
 @pytest.mark.parametrize(
     ("settings", "workers"),
     [
-        ("model.degree=auto model.max_degree=4", 1),
+        ("model.degree=auto model.max_degree=4 data.synthetic.rows=1e5", 1),
         (f"train.optimizer=sgd {STEPS} train.loss=huber check=false", 1),
         (f"train.optimizer=adam {STEPS} train.patience=5", 1),
         ("train.loss=huber", 2),

@@ -64,10 +64,8 @@ class Dataset:
             self.progress.advance(stop - start)
 
     def whole(self) -> Rows | None:
-        """This worker's rows, if a pass reads them in place as one batch."""
-        return (
-            self.read(0, self.source.span) if self._in_place and len(self.share) == self.source.span else None
-        )
+        """All rows, if a pass reads them in place as one batch and no other worker has any."""
+        return self.read(0, self.source.span) if self._in_place and self.workers.count == 1 else None
 
     def filtered(self, keep: Callable[[Rows, int], Tensor]) -> "Dataset":
         return replace(self, source=Filtered(self.source, keep))
