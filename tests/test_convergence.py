@@ -128,6 +128,12 @@ def test_float32_stops_at_its_floor_on_an_exact_line():
         np.testing.assert_allclose(result.predict(x), 2 * x + 1, atol=1e-5)
 
 
+@pytest.mark.parametrize(("rows", "seed", "degree"), [(140_000, 18, 8), (600_000, 4, 11)])
+def test_float32_is_tried_on_the_furthest_values_of_an_input_that_is_mostly_zero(rows, seed, degree):
+    x, y = problems.make(problems.mostly_zero, seed, rows, 1, noise=1)
+    assert check(x, y, degree)[0].converged
+
+
 def test_targets_with_no_noise():
     x = problems.normal(np.random.default_rng(4), 100_000, 2)
     assert check(x, 1 + x[:, 0] ** 3 - x.prod(1), 3)[0].converged

@@ -68,7 +68,7 @@ def search_degrees(
     else:
         rows = problem.survey.sample.thinned(max(problem.survey.rows // 4, 1), random).rows
         # Far rows stay in training: without them the highest degree would swing wildly just there.
-        central = problem.coverage.distances(rows.x) <= CENTRAL
+        central = problem.coverage.distances(rows.x, problem.coverage.width) <= CENTRAL
         rows = rows.where(central) if central.any() else rows
         if problem.robust:  # a lower Huber fit is no projection of a higher, so each is trained
             each = (problem_at(degree) for degree in range(fixed, fixed + len(ends)))

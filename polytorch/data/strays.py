@@ -26,7 +26,8 @@ class Coverage:
     strays: Sample | None
     rough: Sample  # an even sample of all rows, of at most `ROUGH_ROWS`
     median: Array
-    width: Array  # of the central values; positive
+    width: Array  # of the central values or, where those are all equal, of all; positive
+    unit: Array  # the same, but there the deviation, so that the furthest rows stand out
     floor: Array  # beyond these two, a value strays
     ceiling: Array
     levels: dict[int, Array]  # the distinct values of the inputs that have no more of them than asked
@@ -38,9 +39,9 @@ class Coverage:
         """Whether no value in this range would stray."""
         return bool((low >= self.floor).all() and (high <= self.ceiling).all())
 
-    def distances(self, x: Tensor) -> Tensor:
-        """(rows,): how many widths from the median each row's furthest value lies."""
-        return ((x - to_device(self.median, x.device)).abs_() / to_device(self.width, x.device)).amax(1)
+    def distances(self, x: Tensor, unit: Array) -> Tensor:
+        """(rows,): how many of these units from the median each row's furthest value lies."""
+        return ((x - to_device(self.median, x.device)).abs_() / to_device(unit, x.device)).amax(1)
 
     def sample(self, size: int, seed: int | np.random.Generator) -> Sample:
         """At most `size` rows. Strays take up to a quarter of them."""
@@ -72,13 +73,14 @@ def cover(part: Part, degree: int, seed: int) -> Coverage:
         column: np.unique(x[:, column]).astype(float) for column, each in enumerate(steps) if each < degree
     }
     known = {column: values for column, values in known.items() if len(values) <= degree}
-    central = width = high - low
+    central = width = unit = high - low
     if not central.all():
-        width = np.where(
-            central > 0, central, np.where(inputs.high > inputs.low, inputs.high - inputs.low, 1)
+        width, unit = (
+            np.where(central > 0, central, np.where(spread > 0, spread, 1))
+            for spread in (inputs.high - inputs.low, inputs.deviation)
         )
     floor, ceiling = low - REACH * central, high + REACH * central
-    plain = Coverage(sample, None, rough, median.copy(), width, floor, ceiling, known)
+    plain = Coverage(sample, None, rough, median.copy(), width, unit, floor, ceiling, known)
     if len(rough) == rows or (not known and plain.spans(inputs.low, inputs.high)):
         return plain
     return _with_strays(part, plain, degree, seed)
@@ -120,4 +122,4 @@ def _with_strays(part: Part, plain: Coverage, degree: int, seed: int) -> Coverag
 
 
 def _importance(x: Tensor, coverage: Coverage) -> Tensor:
-    return coverage.distances(x).clamp_(max=1e6).square_().square_().add_(1)
+    return coverage.distances(x, coverage.unit).clamp_(max=1e6).square_().square_().add_(1)

@@ -104,7 +104,8 @@ def _float32_error(objective: Objective, factor: Factor) -> float:
     No formula would do: it grows with fine clusters, an unstable recurrence and values that underflow.
     """
     problem = objective.problem
-    rows = problem.coverage.sample(ROUGH_ROWS, 0).weighted
+    strays = problem.coverage.strays  # all of them, as the recurrence may fail on only the furthest
+    rows = problem.coverage.sample(max(ROUGH_ROWS, 4 * len(strays or ())), 0).weighted
     direction = factor.from_whitened(
         to_device(np.sin(np.arange(1.0, factor.rank + 1)[:, None] ** 2), problem.device)
     )
