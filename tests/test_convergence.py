@@ -131,7 +131,21 @@ def test_float32_stops_at_its_floor_on_an_exact_line():
 @pytest.mark.parametrize(("rows", "seed", "degree"), [(140_000, 18, 8), (600_000, 4, 11)])
 def test_float32_is_tried_on_the_furthest_values_of_an_input_that_is_mostly_zero(rows, seed, degree):
     x, y = problems.make(problems.mostly_zero, seed, rows, 1, noise=1)
-    assert check(x, y, degree)[0].converged
+    result = polytorch.fit(x, y, degree=degree, check=True)
+    assert result.gap <= result.gap_estimate <= 1e-6
+
+
+def test_no_preconditioner_comes_from_features_that_float32_has_spoiled():
+    result = polytorch.fit(*problems.make(problems.lognormal, 1, 70_000, 1), degree=16, check=True)
+    assert result.gap <= result.gap_estimate <= 1e-6
+    assert result.passes <= 12
+
+
+def test_no_step_rests_on_a_gradient_that_is_all_rounding():
+    x, _ = problems.make(problems.mostly_zero, 9, 400_000, 4)
+    result = polytorch.fit(x, 1 + x[:, 0] ** 2 + x[:, -1], degree=2, check=True)
+    assert result.gap <= result.gap_estimate <= 1e-6
+    assert result.passes <= 12
 
 
 def test_targets_with_no_noise():

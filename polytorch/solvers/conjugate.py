@@ -92,6 +92,9 @@ class Conjugate:
                 return visits[best], "out of epochs"
             if precision.kind == "exact" and self._at_floor(reading, len(visits) - 1 - best):
                 return visits[best], "precision-limited"
+            if precision.kind == "rough" and reading.near_rounding:  # no step may rest on this gradient
+                precision.kind = "exact"
+                return self._on_all_rows(point.weights, gauge)
             rate = _contraction([visit.reading.distance for visit in visits])
             if self._redraws and self._too_slow(reading, rate, len(visits)):
                 return visits[best], None

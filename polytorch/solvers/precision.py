@@ -5,22 +5,19 @@ g(w), later ones need only the change. That reads no target, and float32 is enou
 a share of a change that is small already.
 """
 
-import math
 from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 
-from polytorch.data.strays import ROUGH_ROWS
-from polytorch.host import Nimble, dots, nimble, to_device, to_host
-from polytorch.solvers.factor import Factor
+from polytorch.host import Nimble, dots
 from polytorch.solvers.gauge import Reading
 from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.preconditioner import Preconditioner
+from polytorch.solvers.trial import try_float32
 
 Kind = Literal["rough", "exact", "change"]
 
-USUAL_ERROR = 1e-6  # of `_float32_error`; `Reading.rough_rounding` allows for this much
+USUAL_ERROR = 1e-6  # in the trial of float32; `Reading.rough_rounding` allows for this much
 SUM_ERROR = 1e-5  # of a thousand like values added up in float32, which is about the most that a kernel adds
 
 
@@ -37,10 +34,9 @@ class Precision:
         self._objective, self._tolerance, self._margin = objective, tolerance, preconditioner.slack**0.5
         self._mixed = objective.rough_dtype != objective.final_dtype
         factor = preconditioner.factor
-        error = _float32_error(objective, factor) if objective.rough_dtype == torch.float32 else 0.0
-        self._excess = max(error / USUAL_ERROR, 1)
-        # The error of a change, as a share of it. Another direction than the trial's may fare worse.
-        self._drift = SUM_ERROR * factor.condition + 4 * math.sqrt(factor.rank) * error
+        error = preconditioner.float32_error or try_float32(objective, factor)
+        self._excess = max(error.seen / USUAL_ERROR, 1)
+        self._drift = SUM_ERROR * factor.condition + error.worst  # the error of a change, as a share of it
         self._anchor: _Anchor | None = None
         self.kind: Kind = "exact"
 
@@ -94,24 +90,6 @@ class Precision:
             self.kind = "change" if usable else "exact"
         else:
             near = self._drift * expected * self._margin <= tolerance / 4
-            too_rough = expected <= max(reading.rough_rounding * self._excess, tolerance)
-            self.kind = "exact" if near or too_rough else "rough"
-
-
-def _float32_error(objective: Objective, factor: Factor) -> float:
-    """The relative error of AᵀA·d in float32, by trial on a sample, for a fixed and unstructured d.
-
-    No formula would do: it grows with fine clusters, an unstable recurrence and values that underflow.
-    """
-    problem = objective.problem
-    strays = problem.coverage.strays  # all of them, as the recurrence may fail on only the furthest
-    rows = problem.coverage.sample(max(ROUGH_ROWS, 4 * len(strays or ())), 0).weighted
-    direction = factor.from_whitened(
-        to_device(np.sin(np.arange(1.0, factor.rank + 1)[:, None] ** 2), problem.device)
-    )
-    slopes = (objective.curvature(rows, nimble(direction), dtype) for dtype in (torch.float64, torch.float32))
-    exact, rough = to_host(
-        *(factor.to_whitened(to_device(slope.gradient, problem.device)) for slope in slopes)
-    )
-    squared = float(np.vdot(rough - exact, rough - exact) / np.vdot(exact, exact))
-    return math.sqrt(squared) if squared < 1 else 1.0
+            # A step takes its length from the difference of two gradients, so each needs a digit to spare.
+            too_rough = expected <= max(10 * reading.rough_rounding * self._excess, tolerance)
+            self.kind = "exact" if near or too_rough or base is not None else "rough"

@@ -28,6 +28,7 @@ from polytorch.solvers.directions import conjugate_points
 from polytorch.solvers.factor import Factor, Identity, Spectral, cholesky, refuse_unfactorable
 from polytorch.solvers.objective import Objective
 from polytorch.solvers.problem import Problem
+from polytorch.solvers.trial import Float32Error, try_float32
 
 MANY_TERMS = 500
 SKETCHES = 4  # random weights per estimate of the leverages
@@ -35,6 +36,7 @@ MAX_SCANS = 5
 SCAN_ROWS = 2**18
 FEW_COUNTS = 5, 32  # a bound this tight is not worth improving; the second where kept rows make passes cheap
 WELL_SUPPORTED = 32  # sampled rows to a direction
+FACTOR_SLACK = 0.05  # for the rounding in a factor from float32
 PROBE_MARGIN = 4.0  # by which the lowest curvature on all rows may fall short of what the probe saw
 
 
@@ -44,6 +46,7 @@ class Preconditioner:
     slack: float  # the loss is at most slack · gᵀMg above the optimum
     sample: Sample | None = None  # None for the identity
     complete: bool = True  # false if the data may have directions that the factor lacks
+    float32_error: Float32Error | None = None  # if that has been tried
 
     @property
     def exact(self) -> bool:
@@ -126,10 +129,11 @@ class Preconditioning:
 
     def _from(self, sample: Sample) -> Preconditioner:
         self._objective.kernels.keep(sample.weighted)
-        factor = self._factor(sample.weighted)
-        if sample.stands_for is None:
-            return Preconditioner(factor, 1.01, sample)
-        return Preconditioner(factor, 1.05 * self._overstatement(factor, sample), sample)
+        factor, error = self._factor(sample.weighted)
+        slack = (
+            1.01 if sample.stands_for is None else (1 + FACTOR_SLACK) * self._overstatement(factor, sample)
+        )
+        return Preconditioner(factor, slack, sample, float32_error=error)
 
     def _overstatement(self, factor: Factor, sample: Sample) -> float:
         """A row that stands for k overstates the curvature at most k times. Where every direction rests on
@@ -145,19 +149,16 @@ class Preconditioning:
             heavy, highest = float((counts * ~light).max()), float((leverage * light).max())
         return min(most, 1 + 6.3 * math.sqrt(highest) + 60 * highest + heavy)
 
-    def _factor(self, rows: Rows) -> Factor:
+    def _factor(self, rows: Rows) -> tuple[Factor, Float32Error | None]:
         problem, objective = self._problem, self._objective
         refuse_unfactorable(len(rows), problem.size, "the preconditioner that these inputs need")
-        attempts = [(torch.float64, 1e-3)] if len(rows) >= problem.size else []
-        if (
-            without_tf32(objective.rough_dtype, problem.device) == torch.float32
-            and len(rows) < problem.survey.rows
-        ):
-            attempts.insert(0, (torch.float32, 0.02))
-        for dtype, error in attempts:
-            if factor := cholesky(self._gram(rows, dtype), error):
-                return factor
-        return Spectral(objective.triangle(rows), problem.rank_cutoff)
+        single = without_tf32(objective.rough_dtype, problem.device) == torch.float32
+        if single and len(rows) < problem.survey.rows:
+            factor = cholesky(self._gram(rows, torch.float32), 0.02)
+            if factor and (error := try_float32(objective, factor)).worst <= FACTOR_SLACK:
+                return factor, error
+        factor = cholesky(self._gram(rows, torch.float64), 1e-3) if len(rows) >= problem.size else None
+        return factor or Spectral(objective.triangle(rows), problem.rank_cutoff), None
 
     def _gram(self, rows: Rows, dtype: torch.dtype) -> Tensor:
         objective, size = self._objective, self._problem.size

@@ -1,0 +1,37 @@
+"""How much float32 loses on these features, by trial.
+
+No formula would do: the error grows with fine clusters, an unstable recurrence and values that underflow.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from polytorch.data.strays import ROUGH_ROWS
+from polytorch.host import nimble, to_device, to_host
+from polytorch.solvers.factor import Factor
+from polytorch.solvers.objective import Objective
+
+
+class Float32Error(NamedTuple):
+    """Of AᵀA·d, as a share of it."""
+
+    seen: float = 0.0  # for one fixed and unstructured d
+    worst: float = 0.0  # with a margin for any other
+
+
+def try_float32(objective: Objective, factor: Factor) -> Float32Error:
+    if objective.rough_dtype != torch.float32:
+        return Float32Error()
+    problem = objective.problem
+    strays = problem.coverage.strays  # all of them, as the recurrence may fail on only the furthest
+    rows = problem.coverage.sample(max(ROUGH_ROWS, 4 * len(strays or ())), 0).weighted
+    mixture = to_device(np.sin(np.arange(1.0, factor.rank + 1)[:, None] ** 2), problem.device)
+    direction = nimble(factor.from_whitened(mixture))
+    slopes = (objective.curvature(rows, direction, dtype) for dtype in (torch.float64, torch.float32))
+    exact, rough = to_host(*(factor.to_whitened(to_device(each.gradient, problem.device)) for each in slopes))
+    squared = float(np.vdot(rough - exact, rough - exact) / np.vdot(exact, exact))
+    seen = math.sqrt(squared) if squared < 1 else 1.0
+    return Float32Error(seen, 4 * math.sqrt(factor.rank) * seen)
