@@ -71,3 +71,21 @@ def test_a_small_fit_loads_no_compiler_and_no_other_heavy_library():
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     ).stdout
     assert output.splitlines() == ["(2,)", "set()"]
+
+
+def test_a_later_process_takes_every_kernel_from_the_cache_without_numbas_library():
+    program = (
+        "import sys, numpy as np, polytorch\n"
+        "x = np.random.default_rng(0).random((2_000_000, 1))\n"
+        "for rows, degree in (2_000_000, 10), (100_000, 20):\n"
+        "    result = polytorch.fit(x[:rows], np.abs(x[:rows] - 0.3), degree=degree)\n"
+        "    print(result.backend, result.predict(x[:rows]).sum())\n"
+        "print('numba.np.linalg' in sys.modules)"
+    )
+    first, later = (
+        subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+        for _ in "12"
+    )
+    assert later.stdout.startswith("numba")
+    assert later.stdout.splitlines() == [*first.stdout.splitlines()[:2], "False"]
+    assert not later.stderr

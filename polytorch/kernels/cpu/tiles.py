@@ -4,14 +4,11 @@ Threads run the same kernel and claim chunks of rows from a shared counter. Ever
 for sums, so the result does not depend on which thread took which.
 """
 
-import zlib
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import numba
 from numba.extending import register_jitable
 
+from polytorch.kernels.cpu.caching import OPTIONS, kernel
 from polytorch.kernels.cpu.layout import Layout, Numbers
 from polytorch.kernels.cpu.reading import read, read_columns
 from polytorch.kernels.cpu.runner import Array
@@ -31,21 +28,7 @@ from polytorch.kernels.cpu.unrolled import accumulate_curve
 
 CURVE_SPAN = 2048  # rows to a partial sum, which limits its rounding
 
-# Kernels allocate nothing, so they need no reference counts, which would cost more than their arithmetic.
-_OPTIONS: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-helper = register_jitable(**_OPTIONS, forceinline=True)
-
-
-# Numba's cache notices changes to this file alone, so the name that it files a kernel under covers the rest.
-_EDITION = zlib.crc32(b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))))
-
-
-def kernel(function: Callable[..., None]) -> Any:
-    function.__qualname__ += f"_{_EDITION:08x}"
-    try:
-        return numba.njit(function, **_OPTIONS, cache=True)
-    except RuntimeError:  # no folder is writable
-        return numba.njit(function, **_OPTIONS)
+helper = register_jitable(**OPTIONS, forceinline=True)
 
 
 @helper
