@@ -14,7 +14,7 @@ from polytorch.data.workers import Workers
 from polytorch.host import CPU, filled, nimble, to_device
 from polytorch.kernels.rows import Rows, positions, take
 
-REMEMBERED_ROWS = 8_192
+REMEMBERED_ROWS = 65_536
 
 
 @dataclass(frozen=True)

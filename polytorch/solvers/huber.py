@@ -21,9 +21,9 @@ MEDIAN_ROWS = 2**21  # beyond this, the median is of an even sample
 @whole_pass
 def estimate_threshold(problem: Problem, kernels: Kernels, weights: Tensor) -> Tensor:
     """(targets,), in scaled units, for the model's weights."""
-    rate, random, own = MEDIAN_ROWS / problem.survey.rows, np.random.default_rng(0), []
+    rate, own = MEDIAN_ROWS / problem.survey.rows, []
     for batch in problem.data.batches("estimating the scale"):
-        rows = Sample(batch).thinned(math.ceil(len(batch) * rate), random).rows
+        rows = Sample(batch).thinned(math.ceil(len(batch) * rate), seed=0).rows
         own.append(
             (_errors(kernels, rows, weights), None if rows.weight is None else rows.weight.contiguous())
         )
