@@ -13,9 +13,9 @@ from polytorch.data.source import Source
 from polytorch.data.strays import Coverage, cover
 from polytorch.data.workers import Workers
 from polytorch.errors import InputError
-from polytorch.kernels import SMALL_WORK, choose_kernels
+from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis
-from polytorch.kernels.reference import Kernels
+from polytorch.kernels.reference import KEPT_VALUES, Kernels
 from polytorch.kernels.terms import count_terms, refuse_too_large
 from polytorch.model.planning import asked_limits, carried_terms, fit_basis
 from polytorch.model.polynomial import Polynomial
@@ -98,7 +98,8 @@ class Job:
         kernels = choose_kernels(device, source.span, terms)
         data = Dataset.of(source, device, workers, progress)
         small = source.span * (1 - settings.validation) <= all_rows_limit(terms)
-        if small or source.span * terms <= SMALL_WORK:
+        kept = kernels is Kernels and source.span * (terms + len(source.schema.targets)) <= KEPT_VALUES
+        if small or kept:
             sample_size = source.span
         else:
             stride = min(max(1_536 // terms, 16), 128)  # the dearer a pass, the more a larger sample saves

@@ -93,6 +93,15 @@ def test_a_dependence_broken_in_two_rows_at_a_high_degree():
     assert answer.gap(result.predict(x), y) < 1e-8
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_uneven_weights_on_nearly_equal_inputs(seed):
+    random = np.random.default_rng(seed)
+    first = 2000 + 20 * random.random(14_000)
+    x = np.column_stack([first, first + 2e-4 * random.normal(size=14_000)])
+    y, weight = random.normal(size=14_000), random.lognormal(0, 2, 14_000)
+    assert polytorch.fit(x, y, degree=2, sample_weight=weight, check=True).gap <= 1e-6
+
+
 def test_weights_that_span_many_orders():
     x, y = problems.make(problems.uniform, 3, 60_000, 2)
     weight = np.random.default_rng(3).lognormal(sigma=4, size=len(y))

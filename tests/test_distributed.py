@@ -43,7 +43,7 @@ def _beside_the_data(tmp_path, monkeypatch, table):
 
 def without_own_opinions():
     """A worker that decided anything by its own linear algebra could round its way into another branch."""
-    torch.linalg.cholesky_ex = torch.linalg.svd = torch.linalg.eigvalsh = torch.linalg.solve_triangular = None
+    torch.linalg.cholesky = torch.linalg.svd = torch.linalg.eigvalsh = torch.linalg.solve_triangular = None
 
 
 def with_scans():

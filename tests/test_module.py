@@ -104,6 +104,15 @@ def test_what_each_scaling_means(scaling):
         assert_close(features @ features.T / len(x), torch.eye(5, dtype=x.dtype))
 
 
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_autocast_keeps_the_targets_units_out_of_half_precision(half):
+    x = torch.rand(9_000, 2, generator=torch.Generator().manual_seed(0))
+    y = 3e8 + 1e6 * x[:, 0] * x[:, 1]
+    model = polytorch.fit(x, y, degree=2).model.float()
+    with torch.autocast("cpu", dtype=half):
+        assert (model(x) - y).abs().max() < 2e4
+
+
 def test_float_keeps_the_centres():
     x = 1.7e9 + torch.arange(100, dtype=torch.float64)
     y = (x - x[50]) ** 2

@@ -120,6 +120,15 @@ def test_terms_are_meant_in_the_users_units(solver, rows, keywords, allowed):
     np.testing.assert_allclose(design @ list(result.coefficients().values()), result.predict(x), atol=1e-9)
 
 
+@pytest.mark.parametrize("keywords", [{}, {"precondition": "none"}, {"optimizer": "adam"}])
+def test_huber_does_not_stay_on_targets_that_are_tied_at_their_median(keywords):
+    random = np.random.default_rng(27)
+    x, y = random.normal(size=(30, 2)), random.poisson(0.8, 30)
+    result = polytorch.fit(x, y, degree=2, loss="huber", check=True, **keywords)
+    assert result.converged
+    assert result.gap <= result.gap_estimate
+
+
 @each_solver
 def test_with_no_intercept_a_constant_column_takes_its_place(solver):
     x, y = problems.make(problems.uniform, 5, 100, 1)

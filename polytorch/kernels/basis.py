@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from polytorch.host import CACHED_VALUES, Array, Nimble, beside, library, nimble, to_device
+from polytorch.host import CACHED_VALUES, CPU, Array, Nimble, beside, library, nimble, to_device, to_host
 from polytorch.kernels.terms import Terms
 
 LEAST_CHUNK_ROWS = 1_024
@@ -35,7 +35,13 @@ class Scales(NamedTuple):
     target_scale: Tensor  # (targets,)
 
     def to(self, device: torch.device) -> "Scales":
-        return self if self.center.device == device else Scales(*(values.to(device) for values in self))
+        if self.center.device == device:
+            return self
+        return Scales._make(
+            map(torch.from_numpy, to_host(*map(Tensor.detach, self)))
+            if device == CPU
+            else (each.to(device) for each in self)
+        )
 
 
 def standardise(x: Any, center: Any, scale: Any, mixing: Any) -> Any:

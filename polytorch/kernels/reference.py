@@ -40,16 +40,25 @@ class Kernels:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": {}}  # identities mean nothing in another process
 
-    def keep(self, rows: Rows) -> Expanded | None:
-        """These rows will come again, unchanged. If they are few, expand them once."""
+    def keep(self, rows: Rows) -> bool:
+        """These rows will come again, unchanged. If they are few, expand them once, and say so."""
         if type(self) is Kernels and not self.keeps(rows.x):
             columns = len(self.basis.terms) + rows.y.shape[1]
             if (len(rows) + sum(len(each) for each, _ in self._kept.values())) * columns <= KEPT_VALUES:
-                self._kept[id(rows.x)] = rows, self._expanded(rows, torch.float64)
-        return self._expanded(rows, torch.float64) if self.keeps(rows.x) else None
+                self._kept[id(rows.x)] = rows, self.expand(rows)
+        return self.keeps(rows.x)
 
     def keeps(self, x: Tensor) -> bool:
         return id(x) in self._kept
+
+    def expand(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Expanded:
+        if dtype == torch.float64 and (kept := self._kept.get(id(rows.x))) and kept[0] is rows:
+            return kept[1]
+        return Expanded(
+            self._features(rows.x, dtype),
+            self.basis.target_rows(rows.y) if rows.y.shape[1] else None,
+            None if rows.weight is None else nimble(rows.weight),
+        )
 
     @staticmethod
     @np.errstate(all="ignore")
@@ -105,7 +114,7 @@ class Kernels:
         xp, limit = library(factors), None if huber is None else nimble(huber)
         sums = xp.zeros((len(factors) + 1, factors.shape[1]), dtype=xp.float64, device=factors.device)
         for chunk in rows.split(self._chunk_rows(rows.x)):
-            gradient, loss = self._expanded(chunk, dtype).sums(factors, limit)
+            gradient, loss = self.expand(chunk, dtype).sums(factors, limit)
             sums[:-1] += gradient
             sums[-1] += loss
         return to_device(sums, self.basis.device)
@@ -136,15 +145,6 @@ class Kernels:
         if dtype == torch.float64 and self.keeps(x):
             return self._kept[id(x)][1].features
         return nimble(self.basis.features(x, dtype))
-
-    def _expanded(self, rows: Rows, dtype: torch.dtype) -> Expanded:
-        if dtype == torch.float64 and (kept := self._kept.get(id(rows.x))) and kept[0] is rows:
-            return kept[1]
-        return Expanded(
-            self._features(rows.x, dtype),
-            self.basis.target_rows(rows.y) if rows.y.shape[1] else None,
-            None if rows.weight is None else nimble(rows.weight),
-        )
 
 
 def without_tf32(dtype: torch.dtype, device: torch.device) -> torch.dtype:

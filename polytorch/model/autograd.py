@@ -14,6 +14,7 @@ from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.threads import calculating
 
+FOLDED_VALUES = 8_192  # on more outputs than this, it is cheaper to scale the weights
 FLOATS = (torch.float64, torch.float32)
 THREADED_VALUES = (
     4_096  # past this, BLAS may wake its threads to whiten the inputs, and they would fight torch's
@@ -39,8 +40,18 @@ def are_plain_values(x: Tensor, parameters: tuple[Tensor, Tensor], scales: Scale
     )
 
 
-def linear_in_features(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """(rows, targets). Many rows go through the fused kernels, and no design is held for the way back."""
+def predictions(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """(rows, targets), in the targets' units."""
+    center, scale = basis.scales.target_center, basis.scales.target_scale
+    many = x.shape[0] * bias.shape[0] > FOLDED_VALUES
+    if not many or x.dtype != weight.dtype or torch.is_autocast_enabled(x.device.type):
+        return torch.addcmul(center, _linear(basis, x, weight, bias), scale)
+    weight, bias = (weight * scale[:, None]).to(x.dtype), (bias * scale).to(x.dtype)
+    return _linear(basis, x, weight, bias) + center.to(x.dtype)
+
+
+def _linear(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Many rows go through the fused kernels, and no design is held for the way back."""
     kernels = choose_kernels(x.device, len(x), len(basis.terms))
     # Setting kernels up copies from the host, which a CUDA graph cannot record.
     if kernels is Kernels or (x.is_cuda and torch.cuda.is_current_stream_capturing()):

@@ -12,17 +12,15 @@ from polytorch.data.dataset import Dataset
 from polytorch.data.selection import select_rows
 from polytorch.data.strays import cover
 from polytorch.errors import InputError
-from polytorch.host import CPU, Array, nimble, to_device
+from polytorch.host import CPU, Array
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis, Scales, features
 from polytorch.kernels.terms import Terms, plan_terms
-from polytorch.model.autograd import are_plain_values, linear_in_features
+from polytorch.model.autograd import are_plain_values, predictions
 from polytorch.model.planning import asked_limits, fit_basis
 from polytorch.model.scaling import power_scales
 from polytorch.settings import ModelSettings, Scaling
 from polytorch.threads import calculating
-
-FOLDED_VALUES = 8_192
 
 
 def _shapes(terms: Terms, targets: int) -> tuple[tuple[int, ...], ...]:
@@ -83,7 +81,7 @@ class Polynomial(nn.Module):
         own = {name: getattr(settings, name) for name in ("degree", "scaling", "interactions", "intercept")}
         weight, bias = torch.from_numpy(weights[1:].T.copy()), torch.from_numpy(weights[0].copy())
         model._set_up(ModelSettings.parse(own), basis.terms, weight, bias)
-        model._hold(basis.terms, basis.scales, flat, scaled=True)
+        model._hold(basis.terms, basis.scales.to(CPU), flat, scaled=True)
         return model
 
     @calculating()
@@ -105,24 +103,13 @@ class Polynomial(nn.Module):
             x = x[:, None]
         if x.dim() == 0 or x.shape[-1] != self.inputs:
             raise InputError(f"the model has {self.inputs} inputs, but x has shape {tuple(x.shape)}")
-        rows, scales = x if x.dim() == 2 else x.reshape(-1, self.inputs), self.scales
-        weight: Tensor = self.weight
-        bias: Tensor = self.bias
-        center, scale = scales.target_center, scales.target_scale
-        plain = are_plain_values(rows, (weight, bias), scales)
-        # On many outputs it is cheaper to scale the weights.
-        folded = plain and x.dtype == weight.dtype and rows.shape[0] * self.targets > FOLDED_VALUES
-        if folded:
-            weight, bias = (
-                (weight * scale[:, None]).to(x.dtype),
-                (bias * scale).to(x.dtype),
-            )
-        if plain:
-            y = linear_in_features(Basis(self.terms, scales), rows, weight, bias)
+        rows, scales, weight = x if x.dim() == 2 else x.reshape(-1, self.inputs), self.scales, self.weight
+        if are_plain_values(rows, (weight, self.bias), scales):
+            y = predictions(Basis(self.terms, scales), rows, weight, self.bias)
         else:
             design = features(rows, scales, self.stages, self._sizes, weight.dtype)
-            y = nn.functional.linear(design[1:].T, weight, bias)
-        y = y + center.to(y.dtype) if folded else torch.addcmul(center, y, scale)
+            scaled = nn.functional.linear(design[1:].T, weight, self.bias)
+            y = torch.addcmul(scales.target_center, scaled, scales.target_scale)
         if y.shape != (shape := x.shape[:-1] + self.target_center.shape):
             y = y.reshape(shape)
         return y.to(x.dtype) if x.is_floating_point() and x.dtype != y.dtype else y
@@ -173,7 +160,7 @@ class Polynomial(nn.Module):
         for name, values in (("limits", terms.limits), ("scaled", scaled), ("stages", terms.stages[0])):
             buffers[name] = torch.from_numpy(np.array(values))
         if flat:
-            buffers["target_center"] = to_device(nimble(scales.target_center).reshape(()), device)
+            buffers["target_center"] = scales.target_center[0]
         if not device == scales.center.device == CPU:
             buffers = {name: values.to(device) for name, values in buffers.items()}
         self._buffers.update(buffers)

@@ -45,7 +45,8 @@ def fit_scales(
 
     # The median and a power of two leave the bulk of the values unrounded, whatever the outliers.
     center, scale = coverage.median.copy(), np.ldexp(0.5, np.frexp(1 / deviation)[1])
-    few = max(ROUGH_ROWS, 40 * terms.inputs) * (1 if coverage.strays is None else 8)
+    even = coverage.strays is None and survey.sample.rows.weight is None  # or else a few rows count for most
+    few = max(ROUGH_ROWS, 40 * terms.inputs) * (1 if even else 8)
     u, weight = _standardised(coverage.sample(few, seed), center, scale)
     mixing = _whitening(u, weight, terms)
     if mixing.size:
@@ -138,7 +139,7 @@ def _recurrence(u: Any, weight: Any, limits: tuple[int, ...]) -> tuple[Array, Ar
         np.zeros((highest + 1, len(u))),
     )
     group = max(CACHED_VALUES // len(weight), 1) if isinstance(u, np.ndarray) else len(u)
-    for limit, part in _alike(limits, group):
+    for limit, part in _equal_limits(limits, group):
         shift[:limit, part], products = _stieltjes(u[part], root, limit)
         norms = products.diagonal(0, 1, 2)
         coupling[1:limit, part], gains = (norms[:, 1:-1] / norms[:, :-2]).T, norms**-0.5
@@ -154,7 +155,7 @@ def _recurrence(u: Any, weight: Any, limits: tuple[int, ...]) -> tuple[Array, Ar
     return shift, coupling, gain
 
 
-def _alike(limits: tuple[int, ...], most: int) -> Iterator[tuple[int, slice]]:
+def _equal_limits(limits: tuple[int, ...], most: int) -> Iterator[tuple[int, slice]]:
     """Runs of at most this many inputs that have the same limit."""
     stop = 0
     for limit, run in groupby(limits):

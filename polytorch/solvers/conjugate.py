@@ -50,13 +50,11 @@ class Conjugate:
         self._epochs = 0
 
     def descend(self, start: Tensor) -> Solution:
-        weights, warm = (
-            nimble(start),
-            not self._steered or (self.preconditioner.exact and not self._problem.robust),
-        )
+        weights = nimble(start)
+        far = self._steered and (self._problem.robust or not self.preconditioner.exact)
         while True:
             gauge = Gauge(self._objective, self.preconditioner, self._tolerance)
-            if not warm:
+            if far:
                 weights = self._warm_up(weights, gauge)
             (point, reading), stop = self._on_all_rows(weights, gauge)
             if stop is not None:
@@ -64,8 +62,8 @@ class Conjugate:
             self.preconditioner = self._builder.redrawn(self.preconditioner)
             self._precision = Precision(self._objective, self.preconditioner, self._tolerance)
             self._redraws -= 1
-            warm = not reading.distance > self._noise(self.preconditioner.rows)
-            weights = point.weights if warm else library(weights).zeros_like(weights)
+            far = reading.distance > self._noise(self.preconditioner.rows)
+            weights = library(weights).zeros_like(weights) if far else point.weights
         weights = point.weights
         if self._steered and self.preconditioner.exact and stop == "converged":
             weights = weights - point.newton  # this refines the last digits at no cost
@@ -134,7 +132,8 @@ class Conjugate:
         factor = self.preconditioner.factor
         for point in islice(conjugate_points(slope_at, weights, factor.newton), WARM_UP_STEPS):
             reading, reached = self._visit(point, gauge, len(sample)), point.weights
-            if reading.distance < noise:
+            # Huber's optimum can depend on the start, which is least squares in the closed form too.
+            if reading.distance < noise and not self._problem.robust:
                 break
             # The sample's own factor steps to its optimum, but for an error that may be too small to measure.
             error, left = factor.condition**2 * FACTOR_ERROR, 1 - reading.distance**2

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from polytorch.data.passes import whole_pass
 from polytorch.errors import InputError
-from polytorch.host import as_array, nimble, to_host
+from polytorch.host import as_array, nimble, to_device, to_host
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.accuracy import LEAST_GAP, Rounding, beyond_precision, gap_unit, rounding_gap
@@ -171,7 +171,7 @@ def _by_normal_equations(
         norms = require_finite(products).diagonal()[:size].sqrt().clamp(min=1e-150)
         values, vectors = torch.linalg.eigh(products[:size, :size] / norms / norms[:, None])
         factor = Spectral(values.clamp(min=0).sqrt()[:, None] * vectors.T * norms, NORMAL_CUTOFF)
-    weights = factor.solve(moments)
+    weights = to_device(factor.newton(nimble(moments)), problem.device)
     return factor, weights, (products.diagonal()[size:] - (weights * moments).sum(0)).clamp(min=0)
 
 

@@ -6,9 +6,11 @@ Columns are equilibrated first, so that neither the condition number nor the ran
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from polytorch.errors import InputError
@@ -41,7 +43,7 @@ class Factor(ABC):
 
     norms: Tensor  # (terms, 1): the length of each column of A
     rank: int
-    condition: float  # of the equilibrated A, over the kept directions
+    condition: float  # of the equilibrated A, over the kept directions; an estimate, or a bound
     squared = False  # it comes from AᵀA, so rounding grows as the square of the condition number
 
     @abstractmethod
@@ -52,12 +54,9 @@ class Factor(ABC):
     def to_whitened(self, gradient: Tensor) -> Tensor:
         """Tᵀ @ gradient."""
 
-    def solve(self, gradient: Tensor) -> Tensor:
-        return self.from_whitened(self.to_whitened(gradient))
-
     def newton(self, gradient: Nimble) -> Nimble:
-        """`solve`, for the steps of descent."""
-        return nimble(self.solve(to_device(gradient, self.norms.device)))
+        """T @ Tᵀ @ gradient."""
+        return nimble(self.from_whitened(self.to_whitened(to_device(gradient, self.norms.device))))
 
     def root(self) -> Tensor:
         """T itself."""
@@ -184,7 +183,7 @@ def svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return torch.linalg.svd(matrix, full_matrices=False, driver="gesvd" if matrix.is_cuda else None)
 
 
-def _inverse(upper: Nimble) -> Array:
+def _inverse(upper: NDArray[Any]) -> Array:
     if len(upper) <= 20:  # beyond this, torch's dearer call is repaid: it knows that the matrix is triangular
         return np.linalg.inv(upper)
     matrices = map(torch.from_numpy, (upper, np.eye(len(upper))))
@@ -196,7 +195,7 @@ def _lengths(norms: Tensor) -> Tensor:
 
 
 def cholesky(products: Tensor, error: float) -> Factor | None:
-    """The factor of AᵀA, which is overwritten; None if rounding would leave it wrong by more than `error`."""
+    """The factor of AᵀA, which it may overwrite; None if rounding would leave it wrong by over `error`."""
     try:
         if len(products) <= SMALL_TERMS:
             factor: Factor = SmallCholesky(as_array(products).astype(np.float64, copy=False), products.device)

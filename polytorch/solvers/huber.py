@@ -8,6 +8,7 @@ from torch import Tensor
 
 from polytorch.data.passes import whole_pass
 from polytorch.data.sampling import Sample
+from polytorch.host import to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.problem import Problem
@@ -29,6 +30,12 @@ def estimate_threshold(problem: Problem, kernels: Kernels, weights: Tensor) -> T
         )
     sizes, counts = zip(*(part for parts in problem.data.workers.gather(own) for part in parts), strict=True)
     return threshold_of(torch.cat(sizes), None if counts[0] is None else torch.cat(counts))
+
+
+def first_threshold(problem: Problem, estimate: Tensor) -> Tensor:
+    """Where most targets are tied, the start meets them all, and descent could never leave it."""
+    spread = to_device(problem.typical_length / math.sqrt(problem.survey.total_weight), problem.device)
+    return estimate.where(estimate > LEAST_THRESHOLD, spread.clamp(min=LEAST_THRESHOLD))
 
 
 def threshold_of(errors: Tensor, weight: Tensor | None) -> Tensor:

@@ -15,10 +15,12 @@ from polytorch.host import Nimble, nimble, to_device
 from polytorch.kernels.expanded import Expanded
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
-from polytorch.solvers.factor import chunk_rows, triangle
-from polytorch.solvers.huber import estimate_threshold
+from polytorch.solvers.factor import Factor, Spectral, cholesky, chunk_rows, triangle
+from polytorch.solvers.huber import estimate_threshold, first_threshold
 from polytorch.solvers.problem import Problem
 from polytorch.solvers.products import gram, gram_rows
+
+FUSED_TERMS = 16  # with so few, a compiled gradient for each is quicker than writing the design out
 
 
 class Slope(NamedTuple):
@@ -37,8 +39,8 @@ class Objective:
         self.rough_dtype = torch.float32 if single else torch.float64
         self.final_dtype = torch.float64 if mixed else self.rough_dtype
         self.huber: Tensor | None = None  # the threshold, once there is one
-        kept = None if (rows := problem.data.whole()) is None else kernels.keep(rows)
-        self.kept = [] if kept is None else kept.parts()  # all rows, if they are few
+        rows = problem.data.whole()
+        self.kept = kernels.expand(rows).parts() if rows is not None and kernels.keep(rows) else []
 
     def on_all(self, weights: Nimble, dtype: torch.dtype = torch.float64, targeted: bool = True) -> Slope:
         """One pass; unless `targeted`, as if y were zero."""
@@ -53,7 +55,8 @@ class Objective:
     def update_threshold(self, weights: Nimble) -> None:
         """For Huber's loss, take the threshold from the residuals at these weights, in one pass."""
         if self.problem.robust:
-            self.huber = estimate_threshold(self.problem, self.kernels, self._model(weights))
+            threshold = estimate_threshold(self.problem, self.kernels, self._model(weights))
+            self.huber = first_threshold(self.problem, threshold) if self.huber is None else threshold
 
     def value(self, slope: Slope, weights: Nimble) -> float:
         """What descent lowers: the summed loss of all targets, and the penalty."""
@@ -84,8 +87,8 @@ class Objective:
     def on_sample(self, rows: Rows, weights: Nimble, dtype: torch.dtype = torch.float64) -> Slope:
         """The slope of the squared loss, from weighted rows that stand for all."""
         self._count(rows)
-        if dtype == torch.float64 and self.kernels.keeps(rows.x) and (kept := self.kernels.keep(rows)):
-            return self._on_expanded([kept], weights, None)
+        if dtype == torch.float64 and self.kernels.keeps(rows.x):
+            return self._on_expanded([self.kernels.expand(rows)], weights, None)
         return self.slope(self.kernels.gradient(rows, self._model(weights), dtype), weights)
 
     def curvature(self, rows: Rows, directions: Nimble, dtype: torch.dtype = torch.float64) -> Slope:
@@ -103,17 +106,20 @@ class Objective:
     def gram(self, rows: Rows, dtype: torch.dtype) -> Tensor:
         """AᵀA for the weighted design of a sample, with the penalty."""
         problem, design = self.problem, partial(self._design, dtype=dtype)
+        if problem.size <= FUSED_TERMS and type(self.kernels) is not Kernels:
+            columns = torch.eye(problem.size, dtype=torch.float64, device=problem.device)
+            return to_device(self.curvature(rows, nimble(columns), dtype).gradient, problem.device).to(dtype)
         total = gram(self._chunks(rows, gram_rows), design, problem.size, dtype, problem.device)
         return total if problem.penalty is None else total.add_(problem.penalty @ problem.penalty.T)
 
-    def triangle(self, rows: Rows) -> Tensor:
-        """R of the QR factorisation of the same."""
-        penalty = [] if self.problem.penalty is None else [self.problem.penalty]
-        return triangle(
-            chain(map(self._design, self._chunks(rows, chunk_rows)), penalty),
-            self.problem.size,
-            self.problem.device,
-        )
+    def factor(self, rows: Rows) -> Factor:
+        """Of the same, in float64: Cholesky's where that is accurate, and otherwise from QR."""
+        problem = self.problem
+        if len(rows) >= problem.size and (factor := cholesky(self.gram(rows, torch.float64), 1e-3)):
+            return factor
+        penalty = [] if problem.penalty is None else [problem.penalty]
+        chunks = chain(map(self._design, self._chunks(rows, chunk_rows)), penalty)
+        return Spectral(triangle(chunks, problem.size, problem.device), problem.rank_cutoff)
 
     def _on_expanded(self, parts: list[Expanded], weights: Nimble, huber: Tensor | None) -> Slope:
         problem = self.problem

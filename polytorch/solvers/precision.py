@@ -55,7 +55,7 @@ class Precision:
         if anchor is not None and self.kind == "change":
             move = weights - anchor.weights
             gradient, loss = objective.on_all(move, objective.rough_dtype, targeted=False)
-            pull = anchor.slope.gradient - objective.problem.penalised(0 * move, anchor.weights)
+            pull = anchor.slope.gradient - objective.problem.penalty_gradient(anchor.weights)
             loss = loss + anchor.slope.loss + 2 * dots(move.T, pull.T)
             return Slope(
                 gradient + anchor.slope.gradient, abs(loss)

@@ -19,13 +19,13 @@ from polytorch.data.guessing import WrongGuess
 from polytorch.data.passes import whole_pass
 from polytorch.data.sampling import PrioritySampler, Sample
 from polytorch.data.strays import ALL_ROWS
-from polytorch.host import library, nimble, to_device
+from polytorch.host import library, nimble
 from polytorch.kernels.basis import standardise
 from polytorch.kernels.reference import Kernels, without_tf32
 from polytorch.kernels.rows import Rows
 from polytorch.model.scaling import FEW_TERMS
 from polytorch.solvers.directions import conjugate_points
-from polytorch.solvers.factor import Factor, Identity, Spectral, cholesky, refuse_unfactorable
+from polytorch.solvers.factor import Factor, Identity, cholesky, refuse_unfactorable
 from polytorch.solvers.objective import Objective
 from polytorch.solvers.problem import Problem
 from polytorch.solvers.trial import Float32Error, try_float32
@@ -34,7 +34,8 @@ MANY_TERMS = 500
 SKETCHES = 4  # random weights per estimate of the leverages
 MAX_SCANS = 5
 SCAN_ROWS = 2**18
-FEW_COUNTS = 5, 32  # a bound this tight is not worth improving; the second where kept rows make passes cheap
+FEW_COUNTS = 5  # a bound this tight is not worth improving
+FEW_COUNTS_IF_KEPT = 32  # where one more pass costs less than the attempt
 WELL_SUPPORTED = 32  # sampled rows to a direction
 FACTOR_SLACK = 0.05  # for the rounding in a factor from float32
 PROBE_MARGIN = 4.0  # by which the lowest curvature on all rows may fall short of what the probe saw
@@ -140,7 +141,7 @@ class Preconditioning:
         many rows, Chernoff's bound says that chance does far less, bar one sample in 1e9.
         """
         counts = nimble(sample.counts())
-        if (most := float(counts.max())) <= FEW_COUNTS[bool(self._objective.kept)]:
+        if (most := float(counts.max())) <= (FEW_COUNTS_IF_KEPT if self._objective.kept else FEW_COUNTS):
             return most
         leverage = nimble(self._sketched_leverage(factor, 2 * SKETCHES)(sample.weighted))
         heavy, highest = 0.0, float(leverage.max())
@@ -154,19 +155,10 @@ class Preconditioning:
         refuse_unfactorable(len(rows), problem.size, "the preconditioner that these inputs need")
         single = without_tf32(objective.rough_dtype, problem.device) == torch.float32
         if single and len(rows) < problem.survey.rows:
-            factor = cholesky(self._gram(rows, torch.float32), 0.02)
+            factor = cholesky(objective.gram(rows, torch.float32), 0.02)
             if factor and (error := try_float32(objective, factor)).worst <= FACTOR_SLACK:
                 return factor, error
-        factor = cholesky(self._gram(rows, torch.float64), 1e-3) if len(rows) >= problem.size else None
-        return factor or Spectral(objective.triangle(rows), problem.rank_cutoff), None
-
-    def _gram(self, rows: Rows, dtype: torch.dtype) -> Tensor:
-        objective, size = self._objective, self._problem.size
-        if size > FEW_TERMS // 2 or type(objective.kernels) is Kernels:
-            return objective.gram(rows, dtype)
-        # With so few terms, a fused gradient for each is quicker than writing the design out.
-        columns = torch.eye(size, dtype=torch.float64, device=self._problem.device)
-        return to_device(objective.curvature(rows, nimble(columns), dtype).gradient, columns.device).to(dtype)
+        return objective.factor(rows), None
 
     def _scan(self, leverage_of: Callable[[Rows], Tensor]) -> tuple[float, Sample]:
         """One pass: the sum of all rows' leverages, and a sample drawn by them."""

@@ -113,10 +113,13 @@ class Problem:
 
     def penalised(self, gradient: Values, free: Values) -> Values:
         """Half the objective's gradient, from half that of the summed loss."""
+        return gradient if self.penalty is None else gradient + self.penalty_gradient(free)
+
+    def penalty_gradient(self, free: Values) -> Values | float:
         if self.penalty is None:
-            return gradient
+            return 0.0
         penalty = alike(free, self.penalty)
-        return gradient + penalty @ (penalty.T @ free)
+        return penalty @ (penalty.T @ free)
 
     def free_part(self, values: Values) -> Values:
         if self._tie is None:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from polytorch.host import Nimble, library, nimble, to_device
+from polytorch.host import Nimble, library, nimble
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.directions import Point
-from polytorch.solvers.factor import Spectral, cholesky
 from polytorch.solvers.huber import threshold_of
 from polytorch.solvers.objective import Objective, Slope
 
@@ -57,28 +56,30 @@ def huber_points(
             weights, slope = weights + move, reached
 
 
-def way_left(objective: Objective, rows: Rows, weights: Nimble, gradient: Nimble, target: int) -> float:
-    """How far a target's predictions are from the optimum, by Newton's step on rows that stand for all.
+def ways_left(objective: Objective, rows: Rows, weights: Nimble, gradient: Nimble) -> Iterator[float]:
+    """How far each target's predictions are from the optimum, by Newton's step on rows that stand for all.
 
     A small gradient alone does not tell. Only the rows within the threshold curve the loss, and they may
     be few or light; and each step moves the threshold, which moves the optimum again.
     """
-    problem, own = objective.problem, slice(target, target + 1)
-    assert objective.huber is not None
-    residual = (objective.predict(rows.x, weights) - problem.basis.scaled_targets(rows.y))[:, own]
-    share = objective.huber[target] / residual[:, 0].abs()
-    curved = rows.reweighted(torch.where(share < 1, OUTLIER_CURVATURE * share, 1))
-    factor = cholesky(objective.gram(curved, torch.float64), 1e-3)
-    factor = factor or Spectral(objective.triangle(curved), problem.rank_cutoff)
-
-    outliers = rows.reweighted((share < 1).double())
-    model = to_device(problem.expand(weights), problem.device)
-    pull = nimble(objective.kernels.gradient(outliers, model, torch.float64, objective.huber))
-    steps = factor.newton(library(pull).hstack([gradient[:, own], problem.contract(pull[:-1, own])]))
-    move, response = objective.predict(rows.x, steps).split(1, dim=1)
-    before, after = threshold_of(torch.cat([residual, residual - NUDGE * response], 1).abs_(), rows.weight)
-    feedback = (after / before - 1) / NUDGE
-    return float((rows.weights() @ move.square()).sqrt() / (1 - feedback).abs().clamp(max=1))
+    problem, huber = objective.problem, objective.huber
+    assert huber is not None
+    residuals = objective.predict(rows.x, weights) - problem.basis.scaled_targets(rows.y)
+    for target, residual in enumerate(residuals.T):
+        share = huber[target] / residual.abs()
+        factor = objective.factor(rows.reweighted(torch.where(share < 1, OUTLIER_CURVATURE * share, 1)))
+        # With no targets, a model that is 1 everywhere has the gradient Σ weight · features.
+        outliers = rows.untargeted().reweighted(torch.where(share < 1, share * residual, 0))
+        one = problem.zeros(len(problem.basis.terms), 1)
+        one[0] += 1
+        pull = problem.contract(nimble(objective.kernels.gradient(outliers, one))[:-1])
+        steps = factor.newton(library(pull).hstack([gradient[:, target, None], pull]))
+        move, response = objective.predict(rows.x, steps).T
+        before, after = threshold_of(
+            torch.stack([residual, residual - NUDGE * response], 1).abs_(), rows.weight
+        )
+        feedback = (after / before - 1) / NUDGE
+        yield float((rows.weights() @ move.square()).sqrt() / (1 - feedback).abs().clamp(max=1))
 
 
 def _inverse_curvature(
