@@ -113,15 +113,17 @@ class Basis:
                 xp.asarray(each, dtype=xp.float32) for each in (u, shift, coupling, gain)
             )
         out[0] = 1
-        # [power - 1, input]: ψ. With one input these are the terms, in their order, so none is copied.
-        monic = xp.subtract(u, shift[..., None], out=out[1 : len(terms), None] if len(u) == 1 else None)
+        # [power - 1, input]: ψ. With no products these may be the terms, in their order, so none is copied.
+        in_place = not terms.runs and len(terms) == 1 + len(shift) * len(u)
+        room = out[1 : len(terms)].reshape(len(shift), *u.shape) if in_place else None
+        monic = xp.subtract(u, shift[..., None], out=room)
         for power in range(1, len(monic)):
             value = monic[power]
             value *= monic[power - 1]
             value -= coupling[power, :, None] if power == 1 else coupling[power, :, None] * monic[power - 2]
-        if len(u) == 1:
+        if in_place:
             monic *= gain[1:, :, None]
-        for start, stop, power, column in terms.pure_powers if len(u) > 1 else ():
+        for start, stop, power, column in () if in_place else terms.pure_powers:
             inputs = slice(column, column + stop - start)
             xp.multiply(monic[power - 1, inputs], gain[power, inputs, None], out=out[start:stop])
         for start, stop, first, rest in terms.runs:

@@ -49,6 +49,8 @@ def fit_scales(
     few = max(ROUGH_ROWS, 40 * terms.inputs) * (1 if even else 8)
     u, weight = _standardised(coverage.sample(few, seed), center, scale)
     mixing = _whitening(u, weight, terms)
+    if terms.degree == max(terms.limits) == 1:
+        return _scales(center, scale, mixing, *_straight(survey, center, scale, mixing), *targets)
     if mixing.size:
         u = beside(u, mixing) @ u
     elif len(terms) > max(FEW_TERMS, SMALL_WORK / survey.rows) and len(weight) < len(coverage.bulk):
@@ -128,6 +130,15 @@ def _free_inputs(centred: Any, deviation: Array) -> tuple[NDArray[np.intp], Arra
     free = np.flatnonzero((unexplained > DEPENDENT_BELOW) & ~(in_few_rows & (unexplained < FREE_ABOVE)))
     upper = np.linalg.qr(factor[:, free]).R
     return free, upper * np.sign(upper.diagonal())[:, None]
+
+
+def _straight(survey: Survey, center: Array, scale: Array, mixing: Array) -> tuple[Array, Array, Array]:
+    """`_recurrence` at degree 1, where the survey has all that it needs."""
+    mean, gain = (survey.inputs.mean - center) * scale, np.ones((2, len(scale)))
+    gain[1] /= _positive(survey.inputs.deviation) * scale
+    if mixing.size:
+        mean, gain[1, mixing.diagonal() != 1] = mixing @ mean, 1
+    return mean[None], np.zeros((1, len(scale))), gain
 
 
 def _recurrence(u: Any, weight: Any, limits: tuple[int, ...]) -> tuple[Array, Array, Array]:

@@ -88,7 +88,9 @@ class Conjugate:
             )
             if self._epochs >= self._settings.max_epochs:
                 return visits[best], "out of epochs"
-            if precision.kind == "exact" and self._at_floor(reading, len(visits) - 1 - best):
+            if precision.kind == "exact" and self._at_floor(
+                reading, visits[best].reading, len(visits) - 1 - best
+            ):
                 return visits[best], "precision-limited"
             if precision.kind == "rough" and reading.near_rounding:  # no step may rest on this gradient
                 precision.kind = "exact"
@@ -173,10 +175,10 @@ class Conjugate:
             self._monitor.record(point.weights, loss, rows, fmean(step_size.tolist()), estimate)
         return reading
 
-    def _at_floor(self, reading: Reading, steps_since_best: int) -> bool:
+    def _at_floor(self, reading: Reading, best: Reading, steps_since_best: int) -> bool:
         if reading.rounding > self._tolerance and reading.bound < self._tolerance:
             return True
-        return steps_since_best >= STALL_STEPS and reading.near_rounding
+        return steps_since_best >= STALL_STEPS and (reading.near_rounding or best.near_rounding)
 
     def _too_slow(self, reading: Reading, rate: float, steps: int) -> bool:
         if steps < 4 or reading.distance < reading.rounding:
