@@ -1,6 +1,6 @@
 """Times each feature on shapes drawn at random, which nothing was tuned to, beside its peer.
 
-python scripts/benchmark_shapes.py                  # about half an hour
+python scripts/benchmark_shapes.py                  # about twenty minutes
 python scripts/benchmark_shapes.py fit estimator --seed 1 --count 100
 """
 
