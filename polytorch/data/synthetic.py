@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from polytorch.data.schema import Schema, numbered
 from polytorch.data.settings import SyntheticSettings
 from polytorch.data.source import Source
 from polytorch.errors import InputError
-from polytorch.host import CPU, empty
+from polytorch.host import CPU, Nimble, empty, nimble
 from polytorch.kernels.rows import Rows
 from polytorch.threads import in_parallel
 
@@ -23,15 +22,14 @@ CHUNK_VALUES = {"cpu": 2**17, "cuda": 2**22}
 GPU_VALUES = 10**8  # smaller sets are drawn on the CPU, so that every device fits the same rows
 
 Coefficients = dict[tuple[int, ...], float]
-Values = Any  # NumPy arrays on the CPU, where torch's threads would fight ours; tensors elsewhere
 
 
-def _sin(x: Values) -> Values:
+def _sin(x: Nimble) -> Nimble:
     return x.sin() if isinstance(x, Tensor) else np.sin(x)
 
 
 # These take one input per row of x.
-FUNCTIONS: dict[str, Callable[[Values], Values]] = {
+FUNCTIONS: dict[str, Callable[[Nimble], Nimble]] = {
     "sine": lambda x: _sin(2 * sum(x)),
     "runge": lambda x: 1 / (1 + 25 * sum(x * x)),
     "friedman": lambda x: 10 * _sin(math.pi * x[0] * x[1]) + 20 * (x[2] - 0.5) ** 2 + 10 * x[3] + 5 * x[4],
@@ -47,7 +45,7 @@ class Nested:
     constant: float = 0.0
     factors: dict[int, "Nested"] = field(default_factory=dict)
 
-    def __call__(self, x: Values) -> Values:
+    def __call__(self, x: Nimble) -> Nimble:
         total = 0 * x[0] + self.constant
         for index, inner in self.factors.items():
             total += x[index] * (inner(x) if inner.factors else inner.constant)
@@ -81,7 +79,7 @@ class Synthetic(Source):
         size, stop = self._chunk_rows, max(min(stop, self.span), start)
         dtype = getattr(torch, self.settings.dtype)
         columns = empty((1 + self.settings.width, stop - start), dtype, self.device)
-        out: Values = columns if columns.is_cuda else columns.numpy()
+        out = nimble(columns)  # on a CPU, torch's threads would fight ours
 
         def fill(first: int) -> None:
             taken = slice(max(start - first, 0), stop - first)
@@ -90,7 +88,7 @@ class Synthetic(Source):
         list((map if columns.is_cuda else in_parallel)(fill, range(start // size * size, stop, size)))
         return Rows(columns[1:].T, columns[:1].T)
 
-    def _chunk(self, first: int) -> Values:
+    def _chunk(self, first: int) -> Nimble:
         """The target and then the inputs of the chunk that starts at row `first`."""
         settings = self.settings
         draws = self._draw(np.random.SeedSequence(settings.seed, spawn_key=(first,)))
@@ -107,7 +105,7 @@ class Synthetic(Source):
         target += self._function(inputs[: settings.width])
         return draws[: 1 + settings.width]
 
-    def _draw(self, seed: np.random.SeedSequence) -> Values:
+    def _draw(self, seed: np.random.SeedSequence) -> Nimble:
         """Standard normal noise, then standard normal or uniform values for the inputs."""
         distribution = self.settings.distribution
         shape = (1 + self.settings.width + (distribution == "correlated"), self._chunk_rows)

@@ -37,11 +37,9 @@ class Scales(NamedTuple):
     def to(self, device: torch.device) -> "Scales":
         if self.center.device == device:
             return self
-        return Scales._make(
-            map(torch.from_numpy, to_host(*map(Tensor.detach, self)))
-            if device == CPU
-            else (each.to(device) for each in self)
-        )
+        if device == CPU:  # one wait for them all
+            return Scales._make(map(torch.from_numpy, to_host(*map(Tensor.detach, self))))
+        return Scales._make(each.to(device) for each in self)
 
 
 def standardise(x: Any, center: Any, scale: Any, mixing: Any) -> Any:

@@ -16,9 +16,7 @@ from polytorch.threads import calculating
 
 FOLDED_VALUES = 8_192  # on more outputs than this, it is cheaper to scale the weights
 FLOATS = (torch.float64, torch.float32)
-THREADED_VALUES = (
-    4_096  # past this, BLAS may wake its threads to whiten the inputs, and they would fight torch's
-)
+THREADED_VALUES = 4_096  # past this, whitening may wake the threads of BLAS, which would fight torch's
 
 
 def are_plain_values(x: Tensor, parameters: tuple[Tensor, Tensor], scales: Scales) -> bool:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from polytorch.data.arrays import as_inputs, as_source
-from polytorch.data.sampling import even_positions
+from polytorch.data.sampling import Sample
 from polytorch.data.schema import Schema
 from polytorch.data.source import Source
 from polytorch.errors import InputError
-from polytorch.host import CPU, to_device
+from polytorch.host import CPU
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 
@@ -93,6 +93,4 @@ def _as_targets(y: Any, rows: int, schema: Schema) -> Source:
 
 
 def _thinned(rows: Rows, size: int) -> Rows:
-    if len(rows) <= size:
-        return rows
-    return rows.take(to_device(even_positions(len(rows), size, 0), rows.x.device))
+    return Sample(rows).thinned(size, seed=0).rows

@@ -125,7 +125,7 @@ class Conjugate:
         rows = sample.weighted
         if self._problem.robust:  # least squares only gives a start, which huge outliers would spoil
             problem = self._problem
-            spread = problem.target_scale * problem.typical_length / math.sqrt(problem.survey.total_weight)
+            spread = problem.target_scale * problem.typical_spread
             reach = to_device(OUTLYING * spread, problem.device)
             middle = rows.y.median(0).values
             rows = Rows(rows.x, rows.y.double().clamp(middle - reach, middle + reach), rows.weight)

@@ -17,6 +17,7 @@ from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.accuracy import LEAST_GAP, Rounding, beyond_precision, gap_unit, rounding_gap
 from polytorch.solvers.factor import (
+    EPSILONS,
     Factor,
     Spectral,
     cholesky,
@@ -33,7 +34,7 @@ from polytorch.threads import thread_count
 Method = Literal["auto", "qr", "normal"]
 Reweighting = tuple[int, Tensor, Tensor]  # a target, its present weights and its Huber threshold
 
-EPSILON = torch.finfo(torch.float64).eps
+EPSILON = EPSILONS[torch.float64]
 TOLERANCE = 1e-6
 ACCURATE = 2e-10  # a gap that needs no refinement
 CHEAP_REFINEMENT = 1e7  # rows · terms², below which refinement is too cheap to skip

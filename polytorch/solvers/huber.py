@@ -34,7 +34,7 @@ def estimate_threshold(problem: Problem, kernels: Kernels, weights: Tensor) -> T
 
 def first_threshold(problem: Problem, estimate: Tensor) -> Tensor:
     """Where most targets are tied, the start meets them all, and descent could never leave it."""
-    spread = to_device(problem.typical_length / math.sqrt(problem.survey.total_weight), problem.device)
+    spread = to_device(problem.typical_spread, problem.device)
     return estimate.where(estimate > LEAST_THRESHOLD, spread.clamp(min=LEAST_THRESHOLD))
 
 

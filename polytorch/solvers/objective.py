@@ -48,9 +48,8 @@ class Objective:
         if self.kept and targeted and dtype == torch.float64:
             problem.data.rows_read += problem.survey.rows
             return self._on_expanded(self.kept, weights, self.huber)
-        return self.slope(
-            _sums(problem, self.kernels, self._model(weights), dtype, self.huber, 1, targeted), weights
-        )
+        sums = _sums(problem, self.kernels, self._model(weights), dtype, self.huber, 1, targeted)
+        return self.slope(nimble(sums), weights)
 
     def update_threshold(self, weights: Nimble) -> None:
         """For Huber's loss, take the threshold from the residuals at these weights, in one pass."""
@@ -74,7 +73,7 @@ class Objective:
         problem = self.problem
         self._count(rows := problem.data.read(0, problem.survey.rows))
         sums, extent = self.kernels.gradient_and_extent(rows, self._model(weights))
-        slope = self.slope(sums, weights)
+        slope = self.slope(nimble(sums), weights)
         if not math.isfinite(slope.loss[0]):
             raise WrongGuess
         problem.take_up(confirmed(problem.survey, problem.coverage, extent))
@@ -89,15 +88,14 @@ class Objective:
         self._count(rows)
         if dtype == torch.float64 and self.kernels.keeps(rows.x):
             return self._on_expanded([self.kernels.expand(rows)], weights, None)
-        return self.slope(self.kernels.gradient(rows, self._model(weights), dtype), weights)
+        return self.slope(nimble(self.kernels.gradient(rows, self._model(weights), dtype)), weights)
 
     def curvature(self, rows: Rows, directions: Nimble, dtype: torch.dtype = torch.float64) -> Slope:
         """`on_sample` as if every scaled target were zero, for any number of columns."""
         return self.on_sample(rows.untargeted(), directions, dtype)
 
-    def slope(self, sums: Nimble | Tensor, weights: Nimble) -> Slope:
+    def slope(self, sums: Nimble, weights: Nimble) -> Slope:
         """From the kernels' sums over all rows, or an estimate of them."""
-        sums = nimble(sums) if isinstance(sums, Tensor) else sums
         return Slope(self.problem.penalised(self.problem.contract(sums[:-1]), weights), sums[-1])
 
     def predict(self, x: Tensor, weights: Nimble, dtype: torch.dtype = torch.float64) -> Tensor:

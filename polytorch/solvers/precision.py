@@ -56,10 +56,8 @@ class Precision:
             move = weights - anchor.weights
             gradient, loss = objective.on_all(move, objective.rough_dtype, targeted=False)
             pull = anchor.slope.gradient - objective.problem.penalty_gradient(anchor.weights)
-            loss = loss + anchor.slope.loss + 2 * dots(move.T, pull.T)
-            return Slope(
-                gradient + anchor.slope.gradient, abs(loss)
-            )  # rounding may take an exact fit below 0
+            loss = loss + anchor.slope.loss + 2 * dots(move.T, pull.T)  # an exact fit may round below 0
+            return Slope(gradient + anchor.slope.gradient, abs(loss))
         if objective.problem.survey.guessed:
             self.kind, slope = "exact", objective.confirming_survey(weights)
         else:

@@ -74,6 +74,11 @@ class Problem:
         self.least_residual = EXACT_FIT * self.typical_length + 1e-300
 
     @property
+    def typical_spread(self) -> Array:
+        """(targets,), in scaled units."""
+        return self.typical_length / math.sqrt(self.survey.total_weight)
+
+    @property
     def rank_cutoff(self) -> float:
         """Above the singular values that rounding can fake, in long sums and where whitening cancels."""
         cancelled = float(np.abs(self.mixing).sum(1).max(initial=0)) * self.basis.terms.degree
@@ -83,7 +88,7 @@ class Problem:
     def fits_float32(self) -> bool:
         """Whether the products of row weights and squared residuals stay well within its range."""
         survey = self.survey
-        spreads = (self.typical_length / survey.total_weight**0.5).tolist()
+        spreads = self.typical_spread.tolist()
         sizes = [survey.lightest, survey.total_weight / survey.rows, *(each**2 for each in spreads if each)]
         return min(sizes) * FLOAT32_RANGE > 1 and max(sizes) < FLOAT32_RANGE
 
