@@ -32,26 +32,11 @@ def start(source: ConfigSource, overrides: Sequence[str], resume: bool, show: "S
             with _quick_switching(), file.reading_ahead() as reading:
                 import_module("polytorch.experiment.running")
                 if not reading.done():  # so there are rows enough to need the compiled kernels
-                    _load_numba()
+                    import_module("polytorch.kernels.cpu.launch")
         from polytorch.data.workers import Workers
         from polytorch.experiment.running import lead
 
         lead(config, source, resume, Workers(), show, file)
-
-
-def _load_numba() -> None:
-    import_module("polytorch.kernels.cpu.launch")
-    from numba.core.registry import cpu_target
-
-    # Numba loads SciPy's BLAS only to see if it is there, and no kernel here calls it.
-    hidden = "scipy.linalg" not in sys.modules
-    if hidden:
-        sys.modules["scipy.linalg"] = None  # type: ignore[assignment]
-    try:
-        cpu_target.target_context.refresh()  # most of its start-up, which it puts off until the first kernel
-    finally:
-        if hidden:
-            del sys.modules["scipy.linalg"]
 
 
 @contextmanager
