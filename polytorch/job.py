@@ -20,6 +20,7 @@ from polytorch.kernels.terms import count_terms, refuse_too_large
 from polytorch.model.planning import asked_limits, carried_terms, fit_basis
 from polytorch.model.polynomial import Polynomial
 from polytorch.settings import FitSettings
+from polytorch.solvers.objective import takes_stripes
 from polytorch.solvers.preconditioner import all_rows_limit
 from polytorch.solvers.problem import Problem
 
@@ -49,10 +50,7 @@ def choose_device(name: str, source_device: torch.device, work: float) -> torch.
 
 
 def _guessable(data: Dataset, settings: FitSettings, kernels: type[Kernels], terms: int) -> bool:
-    schema = data.source.schema
-    if not kernels.unrolls(data.source.span, len(schema.inputs), len(schema.targets), terms):
-        return False
-    plain = (rows := data.whole()) is not None and rows.weight is None
+    plain = takes_stripes(data, kernels, terms) and data.read(0, data.source.span).weight is None
     return plain and all(getattr(settings, name) == value for name, value in GUESSABLE.items())
 
 
@@ -84,7 +82,7 @@ class Job:
     ) -> "Job":
         """Every worker runs this, so none of its branches may depend on how a processor rounds.
 
-        With `guessing`, a long curve's survey may be a guess, and training may then raise `WrongGuess`.
+        With `guessing`, the survey may be a guess, and training may then raise `WrongGuess`.
         """
         started = time.perf_counter()
         inputs, search = len(source.schema.inputs), settings.degree == "auto"
@@ -104,13 +102,13 @@ class Job:
         else:
             stride = min(max(1_536 // terms, 16), 128)  # the dearer a pass, the more a larger sample saves
             sample_size = max(SAMPLE_ROWS, 10 * terms, min(source.span // stride, 2 * SAMPLE_ROWS))
-        if guessing and not search and _guessable(data, settings, kernels, terms):
-            selection, coverage = guess(data, kernels, sample_size, max(limits), settings.seed)
+        if guessing and not search and min(limits) and _guessable(data, settings, kernels, terms):
+            selection, coverage = guess(data, kernels, max(limits), settings.seed)
         else:
             selection = select_rows(
                 data, kernels, sample_size, settings.seed, settings.validation, settings.missing
             )
-            coverage = cover(selection.training, max(limits), settings.seed)
+            coverage = cover(selection.training, kernels, max(limits), settings.seed)
         return cls(
             source, settings, kernels, selection, coverage, search, seconds=time.perf_counter() - started
         )

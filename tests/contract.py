@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from polytorch.kernels.basis import Basis, Scales
+from polytorch.kernels.fence import Fence, Stripes
 from polytorch.kernels.rows import Rows
 from polytorch.kernels.terms import plan_terms
 
@@ -40,6 +41,8 @@ CASES = {
     "many inputs": Case(140, (1,) * 45, 1, whitened=True),
     "many rows": Case(1100, (3, 1, 3, 2), 3, interactions=2, whitened=True),
     "wide": Case(135, (4,) * 7, 4),
+    "two packed columns": Case(300, (3, 3), 3, targets=2, data=torch.float32),
+    "three packed columns": Case(300, (2, 2, 2), 2, arithmetic=torch.float32),
     "float32": Case(640, (3,) * 4, 3, weighted=True, data=torch.float32, arithmetic=torch.float32),
 }
 
@@ -143,3 +146,31 @@ def check_kernels(kernels_class, case, device):
         spoilt[-1, -1] = bad
         with np.errstate(invalid="ignore"):  # Triton's interpreter computes with NumPy
             assert not kernels.summarise(Rows(spoilt, rows.y[:, :0], rows.weight))[2, -1].isfinite()
+
+
+def check_stripes_and_fences(kernels_class, case):
+    basis, rows, weights, _ = make_problem(case, "cpu")
+    kernels, x, y = kernels_class(basis), wide(rows.x), wide(rows.y)
+    scaled = (y - wide(basis.scales.target_center)) / wide(basis.scales.target_scale)
+    columns = np.hstack([design_by_definition(basis, rows.x), scaled])
+
+    box = np.array([[-0.9], [0.8]]) + case.offset + np.zeros(x.shape[1])
+    stripes, striped = Stripes(np.array([5, 300, case.rows - 256]), 256), np.zeros(case.rows)
+    striped[5:261] = striped[300:556] = striped[-256:] = 1
+    for choice, chosen in [((), 1), ((stripes, box), striped * ((x >= box[0]) & (x <= box[1])).all(1))]:
+        expected = (columns.T * wide(rows.weights()) * chosen) @ columns
+        error = wide(kernels.products(rows, case.arithmetic, *choice)) - expected
+        assert np.abs(error).max() <= 50 * torch.finfo(case.arithmetic).eps * expected.max()
+
+    if not case.weighted:
+        sums, extent = kernels.gradient_and_extent(rows, weights)
+        assert torch.equal(sums, kernels.gradient(rows, weights))
+        assert np.array_equal(extent[:2], [x.min(0), x.max(0)])
+        assert np.allclose(extent[2:], [y.mean(0), y.std(0)], rtol=1e-12, atol=0)
+
+    rows.x[-1, 0] = torch.nan
+    level, free = float(x[:, 0].max()), [np.empty((2, 0))] * (x.shape[1] - 1)
+    fence = Fence.of([np.array([[box[0, 0], level], [box[1, 0], level]]), *free])
+    first = wide(rows.x)[:, 0]
+    inside = ((first >= box[0, 0]) & (first <= box[1, 0])) | (first == level)
+    assert np.array_equal(kernels.outside(rows.x, fence), ~inside)

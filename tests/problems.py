@@ -72,6 +72,18 @@ def outliers(random, rows, inputs):
     return x
 
 
+def grid(random, rows, inputs):
+    """Row by row, with a width that the stripes fall in step with."""
+    return np.column_stack([np.arange(rows) // 527**axis % 527 / 527 for axis in range(inputs)])
+
+
+def burst(random, rows, inputs):
+    """A short run of larger values, between two stripes."""
+    x = uniform(random, rows, inputs)
+    x[400:600] *= 5
+    return x
+
+
 KINDS = [
     uniform,
     normal,

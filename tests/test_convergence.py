@@ -58,6 +58,24 @@ def test_data_far_larger_than_any_sample(kind):
     assert result.preconditioner_rows <= result.rows / 4
 
 
+@pytest.mark.parametrize("kind", [*problems.KINDS, problems.grid, problems.burst])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_rows_enough_for_stripes(kind, weighted):
+    x, y = problems.make(kind, 4, 2**18, 2 - weighted)
+    result, _ = check(x, y, 2 + weighted, np.exp(y) if weighted else None)
+    assert result.converged
+    assert result.preconditioner_rows <= result.rows / 4
+
+
+@pytest.mark.parametrize("settings", [{"l2": 0.1}, {"intercept": False}, {"scaling": "standard"}])
+def test_stripes_follow_the_objective(settings):
+    x, y = problems.make(problems.uniform, 5, 300_000, 2)
+    result = polytorch.fit(x + 1, y, degree=3, check=True, **settings)
+    assert result.gap <= result.gap_estimate <= 1e-6
+    assert result.rows / 5 < result.preconditioner_rows <= result.rows / 4
+    assert result.passes < 6
+
+
 @pytest.mark.parametrize("kind", [problems.lognormal, problems.outliers])
 @pytest.mark.parametrize("rows", [500, 60_000])
 def test_high_degrees_on_far_tails(kind, rows):

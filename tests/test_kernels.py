@@ -2,19 +2,43 @@ import itertools
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 from polytorch.kernels.cpu.launch import NumbaKernels
+from polytorch.kernels.fence import Stripes
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.terms import count_terms, plan_terms
-from tests.contract import CASES, Case, check_kernels, make_problem
+from tests.contract import CASES, Case, check_kernels, check_stripes_and_fences, make_problem
 
 
 @pytest.mark.parametrize("kernels", [Kernels, NumbaKernels])
 @pytest.mark.parametrize("case", CASES)
 def test_contract(kernels, case):
     check_kernels(kernels, CASES[case], "cpu")
+
+
+@pytest.mark.parametrize("kernels", [Kernels, NumbaKernels])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(70_031, (9,), 9, layout="strided"),
+        Case(9_001, (2,) * 5, 2, targets=3, whitened=True, offset=1e3),
+        Case(20_001, (3, 1, 3), 3, weighted=True, layout="columns", arithmetic=torch.float32),
+    ],
+)
+def test_stripes_and_fences(monkeypatch, kernels, case):
+    monkeypatch.setattr("polytorch.kernels.cpu.launch.UNROLLED_ROWS", 0)
+    check_stripes_and_fences(kernels, case)
+
+
+@pytest.mark.parametrize("rows", [2**18, 10**6 + 1, 10**10])
+@pytest.mark.parametrize("share", [0.12, 0.22, 0.25])
+def test_stripes_keep_apart_and_within_their_share(rows, share):
+    starts, length = stripes = Stripes.across(rows, share)
+    assert (np.diff([-length, *starts, rows]) >= length).all()
+    assert 0.8 * share < stripes.rows / rows <= share
 
 
 @pytest.mark.parametrize("arithmetic", [torch.float32, torch.float64])

@@ -122,7 +122,7 @@ class _Without(Objective):
 
     def __init__(self, problem: Problem, kernels: Kernels, held_out: Rows) -> None:
         super().__init__(problem, kernels)
-        self.held_out = held_out
+        self.held_out, self.striped = held_out, False  # the lower degrees need the preconditioner's rows
 
     def on_all(self, weights: Nimble, dtype: torch.dtype = torch.float64, targeted: bool = True) -> Slope:
         rows = self.held_out if targeted else self.held_out.untargeted()

@@ -1,6 +1,6 @@
 """A survey guessed from a sample, and confirmed later by a pass that descent makes anyway.
 
-On a long curve the survey is a quarter of the fit, yet plain data tell it little that a sample does not.
+With few terms the survey is a quarter of the fit, yet plain data tell it little that a sample does not.
 """
 
 from dataclasses import replace
@@ -11,39 +11,49 @@ from polytorch.data.dataset import Dataset
 from polytorch.data.sampling import Sample
 from polytorch.data.selection import Part, Selection
 from polytorch.data.source import Resident
-from polytorch.data.strays import Coverage, cover
-from polytorch.data.survey import Survey, UnusableRows, take_survey
+from polytorch.data.strays import ROUGH_ROWS, Coverage, cover
+from polytorch.data.survey import Columns, Survey, UnusableRows, take_survey
 from polytorch.errors import InputError
 from polytorch.kernels.reference import Extent, Kernels
+from polytorch.kernels.rows import Rows
+
+SPREAD_ERROR = 16  # the factor by which the sample may mistake a target's deviation
 
 
 class WrongGuess(Exception):
     """The rows are not as plain as their sample, so the fit must start again with a true survey."""
 
 
-def guess(
-    data: Dataset, kernels: type[Kernels], size: int, degree: int, seed: int
-) -> tuple[Selection, Coverage]:
+def guess(data: Dataset, kernels: type[Kernels], degree: int, seed: int) -> tuple[Selection, Coverage]:
     """For unweighted rows that are read in place."""
     rows = data.source.span
-    sample = Sample(data.read(0, rows)).thinned(size, seed)
-    drawn = Dataset.of(Resident(sample.rows, data.source.schema), data.device)
+    sample = Sample(data.read(0, rows)).thinned(ROUGH_ROWS, seed)
+    data.rows_read += len(sample)
+    survey = Survey(rows, float(rows), 1.0, *_columns(sample.rows, data), sample, rows, guessed=True)
+    coverage = cover(Part(data, survey), kernels, degree, seed)
+    if coverage.strays is not None:
+        inputs, targets = _columns(coverage.whole().weighted, data)
+        survey = replace(survey, inputs=inputs, targets=targets)
+    return Selection(Part(data, survey), None, 0), coverage
+
+
+def _columns(sample: Rows, data: Dataset) -> tuple[Columns, Columns]:
+    """The figures of the inputs and of the targets. One that seems constant may not be."""
+    drawn = Dataset.of(Resident(sample, data.source.schema), data.device)
     try:
-        survey = take_survey(drawn, kernels, len(sample), seed)
+        survey = take_survey(drawn, Kernels, len(sample), 0)
     except (UnusableRows, InputError):
         raise WrongGuess from None
-    coverage = cover(Part(drawn, replace(survey, sample=sample)), degree, seed)
-    if coverage.strays is not None or coverage.levels or not survey.targets.deviation.all():
+    if not (survey.inputs.deviation.all() and survey.targets.deviation.all()):
         raise WrongGuess
-    data.rows_read += len(sample)
-    survey = replace(survey, rows=rows, own_rows=rows, total_weight=float(rows), sample=sample, guessed=True)
-    return Selection(Part(data, survey), None, 0), coverage
+    return survey.inputs, survey.targets
 
 
 def confirmed(survey: Survey, coverage: Coverage, extent: Extent) -> Survey:
     """The survey with the true figures that a result reports. NaN fails every comparison here."""
-    low, high, mean, deviation = np.array(extent)[:, None]
-    if not (coverage.spans(low, high) and 0.5 < deviation[0] / survey.targets.deviation[0] < 2):
+    low, high, mean, deviation = extent
+    covered = coverage.strays is not None or coverage.spans(low, high)
+    if not (covered and (abs(np.log(deviation / survey.targets.deviation)) < np.log(SPREAD_ERROR)).all()):
         raise WrongGuess
     return replace(
         survey,

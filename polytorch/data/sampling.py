@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polytorch.data.workers import Workers
-from polytorch.host import CPU, filled, nimble, to_device
+from polytorch.host import CPU, Nimble, filled, nimble, to_device
 from polytorch.kernels.rows import Rows, positions, take
 
 REMEMBERED_ROWS = 65_536
@@ -92,7 +92,7 @@ class PrioritySampler:
 
     def offer(self, rows: Rows, importance: Tensor, stands_for: Tensor | None = None) -> None:
         priority = nimble(importance) / (1 - self._uniform(len(rows)))
-        index = positions(to_device(priority > self._threshold, self._device))
+        index = self._highest(priority)
         scores = filled((len(index), 3), 1, self._device)
         for at, values in enumerate([importance, to_device(priority, self._device), stands_for]):
             if values is not None:
@@ -112,19 +112,20 @@ class PrioritySampler:
         return Sample(rows, to_device(counts * (self._threshold / importance).clip(1), self._device))
 
     def _sift(self) -> None:
-        """Join the parts, raise the threshold as far as leaves `size` rows, and keep those."""
-        rows, scores = (
-            Rows.join([rows for rows, _ in self._parts]),
-            torch.cat([each for _, each in self._parts]),
-        )
-        priority = nimble(scores)[:, 1]
-        if len(rows) > self._size:
-            if self._device == CPU:
-                cut = np.partition(priority, -self._size - 1)[-self._size - 1]
-            else:  # where kthvalue would use a single block of threads
-                cut = priority.topk(self._size + 1, sorted=False).values.min()
-            self._threshold = max(self._threshold, float(cut))
-        if self._threshold:
-            index = positions(to_device(priority > self._threshold, self._device))
+        """Join the parts, and keep the `size` rows of the highest priority."""
+        rows = Rows.join([rows for rows, _ in self._parts])
+        scores = torch.cat([each for _, each in self._parts])
+        if len(index := self._highest(nimble(scores)[:, 1])) < len(rows):
             rows, scores = rows.take(index), take(scores, index)
         self._parts = [(rows, scores)]
+
+    def _highest(self, priority: Nimble) -> Tensor:
+        """The positions of those above the threshold, once it is high enough to leave no more than `size`."""
+        index = positions(to_device(priority > self._threshold, self._device))
+        if len(index) <= self._size:
+            return index
+        if self._device == CPU:
+            self._threshold = float(np.partition(priority, -self._size - 1)[-self._size - 1])
+        else:  # where kthvalue would use a single block of threads
+            self._threshold = float(priority.topk(self._size + 1, sorted=False).values.min())
+        return self._highest(priority)

@@ -1,21 +1,33 @@
 """The rows that an even sample misses but that shape a polynomial: far tails and rare levels."""
 
+import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from polytorch.data.sampling import PrioritySampler, Sample, even_positions
 from polytorch.data.selection import Part
-from polytorch.host import Array, as_array, beside, library, nimble, to_device
+from polytorch.data.survey import Survey
+from polytorch.host import Array, as_array, library, nimble, to_device
+from polytorch.kernels.fence import Fence
+from polytorch.kernels.reference import Kernels
+from polytorch.kernels.rows import positions
 
 ALL_ROWS = 10_000  # past this, a preconditioner may see only a quarter of the rows
 ROUGH_ROWS = 4_096  # up to here no sample misses a row
 GLIMPSE_ROWS = 512  # of those, for a first look at each input
-STRAY_ROWS = 8_192
+STRAY_ROWS, STRAY_SHARE, STRAY_VALUES = 8_192, 1 / 512, 2**20
 SCAN_VALUES = 2**19
-# A value strays when it lies this many widths of the central 90% beyond it: 6.6 deviations, if normal.
-REACH = 1.5
+# A value strays when it lies this many half-widths of the central 90% from their middle: 6.6 deviations, if
+# normal.
+REACH = 4
+# With this many rows a pass is dear, so what counts is how far the highest power grows. It may grow this much
+# more in rows that the sample misses than in those that it has; past that, the tail shapes the polynomial.
+LONG_ROWS, GROWTH, SEEN_GROWTH = 2**18, 256, 40
+TAIL_ROWS, TAIL_SHARE = 6_000, 0.02  # about how many then stray
 
 
 @dataclass(frozen=True)
@@ -28,8 +40,7 @@ class Coverage:
     median: Array
     width: Array  # of the central values or, where those are all equal, of all; positive
     unit: Array  # the same, but there the deviation, so that the furthest rows stand out
-    floor: Array  # beyond these two, a value strays
-    ceiling: Array
+    box: Array  # (2, inputs): the floor and the ceiling, beyond which a value strays
     levels: dict[int, Array]  # the distinct values of the inputs that have no more of them than asked
 
     def whole(self) -> Sample:
@@ -37,7 +48,7 @@ class Coverage:
 
     def spans(self, low: Array, high: Array) -> bool:
         """Whether no value in this range would stray."""
-        return bool((low >= self.floor).all() and (high <= self.ceiling).all())
+        return bool(((low >= self.box[0]) & (high <= self.box[1])).all())
 
     def distances(self, x: Tensor, unit: Array) -> Tensor:
         """(rows,): how many of these units from the median each row's furthest value lies."""
@@ -57,7 +68,7 @@ class Coverage:
         return Sample.join([self.bulk.thinned(size - len(strays), random), strays])
 
 
-def cover(part: Part, degree: int, seed: int) -> Coverage:
+def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverage:
     """Find the strays, and the inputs with at most `degree` distinct values. Plain data need no pass."""
     sample, inputs = part.survey.sample, part.survey.inputs
     rows = part.survey.rows
@@ -67,52 +78,63 @@ def cover(part: Part, degree: int, seed: int) -> Coverage:
     glimpse = np.array(some.T, np.float64, order="C")
     glimpse.sort()
     count = glimpse.shape[1]
-    low, median, high = glimpse[:, count // 20], glimpse[:, count // 2], glimpse[:, -1 - count // 20]
+    central, median = glimpse[:, [count // 20, -1 - count // 20]].T, glimpse[:, count // 2].copy()
     steps = (glimpse[:, 1:] != glimpse[:, :-1]).sum(1).tolist()
     known = {
         column: np.unique(x[:, column]).astype(float) for column, each in enumerate(steps) if each < degree
     }
     known = {column: values for column, values in known.items() if len(values) <= degree}
-    central = width = unit = high - low
-    if not central.all():
+    width = unit = central[1] - central[0]
+    if not width.all():
         width, unit = (
-            np.where(central > 0, central, np.where(spread > 0, spread, 1))
+            np.where(width > 0, width, np.where(spread > 0, spread, 1))
             for spread in (inputs.high - inputs.low, inputs.deviation)
         )
-    floor, ceiling = low - REACH * central, high + REACH * central
-    plain = Coverage(sample, None, rough, median.copy(), width, unit, floor, ceiling, known)
+    long = rows >= LONG_ROWS and degree
+    box = _box_for_degree(part.survey, x, central, median, degree) if long else _box(central, REACH)
+    plain = Coverage(sample, None, rough, median, width, unit, box, known)
     if len(rough) == rows or (not known and plain.spans(inputs.low, inputs.high)):
         return plain
-    return _with_strays(part, plain, degree, seed)
+    return _with_strays(part, kernels, plain, degree, seed)
 
 
-def _with_strays(part: Part, plain: Coverage, degree: int, seed: int) -> Coverage:
+def _box(central: Array, reach: float) -> Array:
+    """(2, inputs): the floor and the ceiling, from the ends of the central values."""
+    return central + (reach - 1) / 2 * (central - central[::-1])
+
+
+def _box_for_degree(survey: Survey, rough: NDArray[Any], central: Array, median: Array, degree: int) -> Array:
+    """Wider for a low degree, and narrower where the rough sample shows a heavy tail."""
+    floor, ceiling = box = _box(central, max(GROWTH ** (1 / degree), REACH))
+    lowest, highest = median + SEEN_GROWTH ** (1 / degree) * (central - median)
+    if len(suspects := np.flatnonzero((survey.inputs.low < lowest) | (survey.inputs.high > highest))):
+        values = np.sort(rough.T[suspects])
+        below, above = values[:, 0] < lowest[suspects], values[:, -1] > highest[suspects]
+        share = min(TAIL_ROWS / survey.rows, TAIL_SHARE) / max(below.sum() + above.sum(), 1)
+        depth = math.ceil(share * len(rough))
+        np.maximum.at(floor, suspects[below], values[below, depth])
+        np.minimum.at(ceiling, suspects[above], values[above, -1 - depth])
+    return box
+
+
+def _with_strays(part: Part, kernels: type[Kernels], plain: Coverage, degree: int, seed: int) -> Coverage:
     """One pass, for the rows that lie far out or at a level that `plain` has not seen."""
-    inputs = part.survey.inputs
-    tailed = np.flatnonzero((inputs.low < plain.floor) | (inputs.high > plain.ceiling)).tolist()
     data, sample, levels = part.data, plain.bulk, dict(plain.levels)
-
-    def straying(x: Tensor) -> Tensor:
-        values = nimble(x.double())
-        xp = library(values)
-        mask = xp.zeros(len(values), dtype=xp.bool, device=values.device)
-        for column in tailed:
-            mask |= (values[:, column] < plain.floor[column]) | (values[:, column] > plain.ceiling[column])
-        for column, seen in plain.levels.items():
-            new = ~xp.isin(values[:, column], beside(values, seen))
-            mask |= new
-            if len(levels[column]) <= degree:
-                found = as_array(xp.unique(values[new, column])[: degree + 1])
-                levels[column] = np.union1d(levels[column], found)
-        return to_device(mask, x.device)
-
-    sampler = PrioritySampler(STRAY_ROWS, sample.rows[:0], seed + data.workers.rank)
-    scan_values = SCAN_VALUES * (128 if data.device.type == "cuda" else 1)
-    for rows in data.batches("scaling", max(scan_values // len(plain.median), 1)):
-        if len(found := rows.where(straying(rows.x))):
+    fence, inputs = _fence(plain, part.survey), len(plain.median)
+    size = max(min(int(STRAY_SHARE * part.survey.rows), STRAY_VALUES // inputs), STRAY_ROWS)
+    sampler = PrioritySampler(size, sample.rows[:0], seed + data.workers.rank)
+    most = max(SCAN_VALUES * (128 if data.device.type == "cuda" else 1) // inputs, 1)
+    for rows in data.batches("scaling", 8 * SCAN_VALUES if kernels.fused else most):
+        index = positions(kernels.outside(rows.x, fence))
+        for found in map(rows.take, index.split(most) if len(index) else ()):
             sampler.offer(found, _importance(found.x, plain))
+            x = nimble(found.x)
+            for column in [column for column, seen in levels.items() if len(seen) <= degree]:
+                levels[column] = np.union1d(
+                    levels[column], as_array(library(x).unique(x[:, column])[: degree + 1])
+                )
     strays = sampler.sample(data.workers)
-    usual = ~straying(sample.rows.x)
+    usual = ~kernels.outside(sample.rows.x, fence)
     parts = data.workers.gather(levels)
     levels = {column: np.unique(np.concatenate([each[column] for each in parts])) for column in levels}
     levels = {column: values for column, values in levels.items() if len(values) <= degree}
@@ -121,5 +143,15 @@ def _with_strays(part: Part, plain: Coverage, degree: int, seed: int) -> Coverag
     return replace(plain, bulk=sample.where(usual), strays=strays, levels=levels)
 
 
+def _fence(plain: Coverage, survey: Survey) -> Fence:
+    """An input is left free if it is known to keep within its floor and ceiling."""
+    box = plain.box
+    tailed = (survey.inputs.low < box[0]) | (survey.inputs.high > box[1]) | survey.guessed
+    intervals = [box[:, column : column + each] for column, each in enumerate(tailed.tolist())]
+    for column, seen in plain.levels.items():
+        intervals[column] = np.tile(seen[(seen >= box[0, column]) & (seen <= box[1, column])], (2, 1))
+    return Fence.of(intervals)
+
+
 def _importance(x: Tensor, coverage: Coverage) -> Tensor:
-    return coverage.distances(x, coverage.unit).clamp_(max=1e6).square_().square_().add_(1)
+    return coverage.distances(x, coverage.unit).nan_to_num_(1e6).clamp_(max=1e6).square_().square_().add_(1)

@@ -1,27 +1,39 @@
 """The kernel interface, and its plain form in array operations: the reference, and the path for few rows."""
 
-import math
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.host import CACHED_VALUES, Nimble, dots, empty, library, nimble, stack, to_device
+from polytorch.host import (
+    CACHED_VALUES,
+    Array,
+    Nimble,
+    as_array,
+    dots,
+    empty,
+    library,
+    nimble,
+    stack,
+    to_device,
+)
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.expanded import Expanded
+from polytorch.kernels.fence import Fence, Stripes
 from polytorch.kernels.rows import Rows
 
 KEPT_VALUES = 2**21  # the most features to keep between passes: 16 MB
 
 
 class Extent(NamedTuple):
-    """Of a curve's rows: the range of the input, and the mean and deviation of the target."""
+    """The range of each input, and the mean and deviation of each target."""
 
-    low: float
-    high: float
-    mean: float
-    deviation: float
+    low: Array
+    high: Array
+    mean: Array
+    deviation: Array
 
 
 class Kernels:
@@ -32,6 +44,8 @@ class Kernels:
     """
 
     name = "torch"
+    fused = False  # `products` reads its stripes in place, and `gradient_and_extent` is one pass
+    sum_error = 1e-5  # the share that float32 may lose, from a thousand like values added up
 
     def __init__(self, basis: Basis) -> None:
         self.basis = basis
@@ -84,6 +98,20 @@ class Kernels:
         summary = parts[0] if count == size else merge_summaries(stack(parts).swapaxes(0, 1)[:4], pivot)
         return to_device(summary, rows.x.device)
 
+    @staticmethod
+    def outside(x: Tensor, fence: Fence) -> Tensor:
+        """(rows,): true for those that are outside the fence."""
+        values = nimble(x.double())
+        inside: Nimble = True
+        for column, (start, stop) in enumerate(pairwise(fence.starts.tolist())):
+            value, within = values[:, column], False
+            for low, high in zip(
+                fence.low[start:stop].tolist(), fence.high[start:stop].tolist(), strict=True
+            ):
+                within = (value == low if low == high else (value >= low) & (value <= high)) | within
+            inside = within & inside if stop > start else inside
+        return to_device(~inside, x.device)
+
     @np.errstate(all="ignore")
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         """(rows, targets): scaled predictions, in float64."""
@@ -119,17 +147,13 @@ class Kernels:
             sums[-1] += loss
         return to_device(sums, self.basis.device)
 
-    @staticmethod
-    def unrolls(rows: int, inputs: int, targets: int, terms: int) -> bool:
-        """Whether such a model has a loop of its own, in which `gradient_and_extent` is one pass."""
-        return False
-
     def gradient_and_extent(self, rows: Rows, weights: Tensor) -> tuple[Tensor, Extent]:
-        """For the unweighted rows of a curve."""
-        (low, _), (high, _), (_, linear), (_, square), (_, pivot) = self.summarise(rows).tolist()
+        """For unweighted rows, of which the model uses every input."""
+        (low, high, linear, square, pivot), inputs = as_array(self.summarise(rows)), rows.x.shape[1]
         offset = linear / len(rows)
-        deviation = math.sqrt(max(square / len(rows) - offset**2, 0))
-        return self.gradient(rows, weights), Extent(low, high, pivot + offset, deviation)
+        mean, deviation = pivot + offset, np.sqrt(np.maximum(square / len(rows) - offset**2, 0))
+        extent = Extent(low[:inputs], high[:inputs], mean[inputs:], deviation[inputs:])
+        return self.gradient(rows, weights), extent
 
     def design(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Tensor:
         """(terms, rows): the features of a few rows times the roots of their weights. Not to be changed."""
@@ -137,6 +161,25 @@ class Kernels:
         if rows.weight is not None:
             features = features * library(features).asarray(nimble(rows.weight) ** 0.5, dtype=features.dtype)
         return to_device(features, self.basis.device)
+
+    def products(
+        self, rows: Rows, dtype: torch.dtype, stripes: Stripes | None = None, box: Array | None = None
+    ) -> Tensor:
+        """The weighted products of a few features and the scaled targets, which come last, with one another.
+
+        Only rows in the stripes count, and of those only the ones within `box`, (2, inputs). Rounding may
+        let in a row at its very edge.
+        """
+        if stripes is not None:
+            rows = rows.take(
+                to_device((stripes.starts[:, None] + np.arange(stripes.length)).ravel(), rows.x.device)
+            )
+        if box is not None:
+            rows = rows.where(~self.outside(rows.x, Fence.of(list(box.T[..., None]))))
+        columns = torch.cat(
+            [self.basis.features(rows.x, dtype).double(), self.basis.scaled_targets(rows.y).T]
+        )
+        return columns * rows.weights() @ columns.T
 
     def _chunk_rows(self, x: Tensor) -> int:
         return x.shape[0] if self.keeps(x) else self.basis.chunk_rows()

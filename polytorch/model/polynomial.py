@@ -94,7 +94,9 @@ class Polynomial(nn.Module):
         self.require_shape(len(source.schema.inputs), len(source.schema.targets))
         kernels = choose_kernels(source.device, source.span, self.inputs)
         part = select_rows(Dataset.of(source, source.device), kernels).training
-        self.install(*fit_basis(self.settings, part.survey, cover(part, self.degree, 0)), source.schema.flat)
+        self.install(
+            *fit_basis(self.settings, part.survey, cover(part, kernels, self.degree, 0)), source.schema.flat
+        )
         return self
 
     def forward(self, x: Tensor) -> Tensor:

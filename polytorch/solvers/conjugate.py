@@ -1,6 +1,7 @@
 """The default optimiser: batches that grow to all rows, along preconditioned conjugate directions."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from statistics import fmean
@@ -9,10 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from polytorch.data.sampling import Sample
 from polytorch.errors import DivergedError
 from polytorch.host import Nimble, library, nimble, on_its_way, to_device
-from polytorch.kernels.rows import Rows
 from polytorch.settings import TrainSettings
 from polytorch.solvers.directions import Point, conjugate_points
 from polytorch.solvers.gauge import Gauge, Reading
@@ -21,13 +20,12 @@ from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.precision import Precision
 from polytorch.solvers.preconditioner import MANY_TERMS, Preconditioning
 from polytorch.solvers.problem import Solution, Status
-from polytorch.solvers.robust import huber_points
+from polytorch.solvers.robust import huber_points, without_huge_outliers
 
 MAX_REDRAWS = 2
 STALL_STEPS = 5  # without a better gradient, after which rounding is all that is left
 WARM_UP_STEPS = 5
 FACTOR_ERROR = 1e-6  # in float32, per square of the condition number
-OUTLYING = 1e15  # times the targets' typical spread
 HEAD = 0.25  # the share of the rows in the last batch before all of them
 
 
@@ -44,7 +42,7 @@ class Conjugate:
         self._settings, self._monitor = settings, monitor
         self._tolerance, self._steered = settings.target_gap, settings.precondition == "auto"
         self._builder = Preconditioning(objective, seed)
-        self.preconditioner = self._builder.first()
+        self.preconditioner = (self._steered and self._builder.striped()) or self._builder.first()
         self._redraws = MAX_REDRAWS if self._steered and not self.preconditioner.exact else 0
         self._precision = Precision(objective, self.preconditioner, self._tolerance)
         self._epochs = 0
@@ -114,32 +112,30 @@ class Conjugate:
 
     def _warm_up(self, weights: Nimble, gauge: Gauge) -> Nimble:
         """Steps on a sample, until its own noise is all that is left, and then one on a share of the rows."""
-        problem = self._problem
-        sample = self.preconditioner.sample or problem.coverage.whole()
-        weights = self._on_sample(sample, weights, gauge)
-        if problem.robust or self._objective.kept or problem.survey.rows * HEAD < 6 * len(sample):
+        problem, objective, preconditioner = self._problem, self._objective, self.preconditioner
+        if preconditioner.products is not None:
+            slope_at = partial(objective.on_products, preconditioner.products)
+            return self._on_sample(slope_at, preconditioner.rows, weights, gauge)
+        sample = preconditioner.sample or problem.coverage.whole()
+        rows = without_huge_outliers(problem, sample.weighted) if problem.robust else sample.weighted
+        slope_at = partial(objective.on_sample, rows, dtype=self._precision.dtype)
+        weights = self._on_sample(slope_at, len(sample), weights, gauge)
+        if problem.robust or objective.kept or problem.survey.rows * HEAD < 6 * len(sample):
             return weights
         return self._on_head(weights, gauge, self._noise(len(sample)))
 
-    def _on_sample(self, sample: Sample, weights: Nimble, gauge: Gauge) -> Nimble:
-        rows = sample.weighted
-        if self._problem.robust:  # least squares only gives a start, which huge outliers would spoil
-            problem = self._problem
-            spread = problem.target_scale * problem.typical_spread
-            reach = to_device(OUTLYING * spread, problem.device)
-            middle = rows.y.median(0).values
-            rows = Rows(rows.x, rows.y.double().clamp(middle - reach, middle + reach), rows.weight)
-        slope_at = partial(self._objective.on_sample, rows, dtype=self._precision.dtype)
-        noise = self._noise(len(sample))
-        factor = self.preconditioner.factor
+    def _on_sample(
+        self, slope_at: Callable[[Nimble], Slope], rows: int, weights: Nimble, gauge: Gauge
+    ) -> Nimble:
+        noise, factor = self._noise(rows), self.preconditioner.factor
         for point in islice(conjugate_points(slope_at, weights, factor.newton), WARM_UP_STEPS):
-            reading, reached = self._visit(point, gauge, len(sample)), point.weights
+            reading, reached = self._visit(point, gauge, rows), point.weights
             # Huber's optimum can depend on the start, which is least squares in the closed form too.
             if reading.distance < noise and not self._problem.robust:
                 break
             # The sample's own factor steps to its optimum, but for an error that may be too small to measure.
             error, left = factor.condition**2 * FACTOR_ERROR, 1 - reading.distance**2
-            if sample is self.preconditioner.sample and error**2 < left * noise**2:
+            if self.preconditioner.rows and error**2 < left * noise**2:
                 reached = point.weights - point.newton
                 break
         self._precision.plan(reading, noise)

@@ -6,13 +6,17 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.data.dataset import Dataset
 from polytorch.data.guessing import WrongGuess, confirmed
 from polytorch.data.passes import whole_pass
-from polytorch.host import Nimble, nimble, to_device
+from polytorch.data.strays import LONG_ROWS
+from polytorch.host import Array, Nimble, as_array, dots, nimble, to_device
 from polytorch.kernels.expanded import Expanded
+from polytorch.kernels.fence import Stripes
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.factor import Factor, Spectral, cholesky, chunk_rows, triangle
@@ -21,6 +25,14 @@ from polytorch.solvers.problem import Problem
 from polytorch.solvers.products import gram, gram_rows
 
 FUSED_TERMS = 16  # with so few, a compiled gradient for each is quicker than writing the design out
+# The products of this many terms and targets on a quarter of the rows cost about as much as a pass.
+STRIPED_COLUMNS = 72
+
+
+def takes_stripes(data: Dataset, kernels: type[Kernels], terms: int) -> bool:
+    """Fewer rows would make too few stripes to follow an input that is sorted."""
+    few = terms + len(data.source.schema.targets) <= STRIPED_COLUMNS
+    return kernels.fused and few and data.whole() is not None and data.source.span >= LONG_ROWS
 
 
 class Slope(NamedTuple):
@@ -39,6 +51,9 @@ class Objective:
         self.rough_dtype = torch.float32 if single else torch.float64
         self.final_dtype = torch.float64 if mixed else self.rough_dtype
         self.huber: Tensor | None = None  # the threshold, once there is one
+        self.striped = not problem.robust and takes_stripes(
+            problem.data, type(kernels), len(problem.basis.terms)
+        )
         rows = problem.data.whole()
         self.kept = kernels.expand(rows).parts() if rows is not None and kernels.keep(rows) else []
 
@@ -74,7 +89,7 @@ class Objective:
         self._count(rows := problem.data.read(0, problem.survey.rows))
         sums, extent = self.kernels.gradient_and_extent(rows, self._model(weights))
         slope = self.slope(nimble(sums), weights)
-        if not math.isfinite(slope.loss[0]):
+        if not math.isfinite(slope.loss.sum()):
             raise WrongGuess
         problem.take_up(confirmed(problem.survey, problem.coverage, extent))
         return slope
@@ -89,6 +104,30 @@ class Objective:
         if dtype == torch.float64 and self.kernels.keeps(rows.x):
             return self._on_expanded([self.kernels.expand(rows)], weights, None)
         return self.slope(nimble(self.kernels.gradient(rows, self._model(weights), dtype)), weights)
+
+    def products(self, stripes: Stripes, dtype: torch.dtype) -> Array:
+        """`Kernels.products` on all rows, estimated from the strays and from the stripes' other rows."""
+        data, coverage = self.problem.data, self.problem.coverage
+        rows, strays = data.read(0, data.source.span), coverage.strays
+        data.rows_read += stripes.rows + len(strays or ())
+        box = None if strays is None else coverage.box
+        products = as_array(self.kernels.products(rows, dtype, stripes, box)) * (len(rows) / stripes.rows)
+        return (
+            products if strays is None else products + as_array(self.kernels.products(strays.weighted, dtype))
+        )
+
+    def on_products(self, products: Array, weights: Array) -> Slope:
+        """`on_sample`, for the rows behind these products."""
+        mixture = np.concatenate([self.problem.expand(weights), -np.eye(self.problem.targets)])
+        sums = products @ mixture
+        gradient = self.problem.contract(sums[: -self.problem.targets])
+        return Slope(self.problem.penalised(gradient, weights), abs(dots(mixture.T, sums.T)))
+
+    def gram_in(self, products: Array) -> Tensor:
+        """`gram`, likewise."""
+        problem, terms = self.problem, len(self.problem.basis.terms)
+        total = problem.contract(problem.contract(products[:terms, :terms]).T)
+        return self._penalised(torch.from_numpy(total.copy()))
 
     def curvature(self, rows: Rows, directions: Nimble, dtype: torch.dtype = torch.float64) -> Slope:
         """`on_sample` as if every scaled target were zero, for any number of columns."""
@@ -107,8 +146,9 @@ class Objective:
         if problem.size <= FUSED_TERMS and type(self.kernels) is not Kernels:
             columns = torch.eye(problem.size, dtype=torch.float64, device=problem.device)
             return to_device(self.curvature(rows, nimble(columns), dtype).gradient, problem.device).to(dtype)
-        total = gram(self._chunks(rows, gram_rows), design, problem.size, dtype, problem.device)
-        return total if problem.penalty is None else total.add_(problem.penalty @ problem.penalty.T)
+        return self._penalised(
+            gram(self._chunks(rows, gram_rows), design, problem.size, dtype, problem.device)
+        )
 
     def factor(self, rows: Rows) -> Factor:
         """Of the same, in float64: Cholesky's where that is accurate, and otherwise from QR."""
@@ -127,6 +167,10 @@ class Objective:
             more_gradient, more_loss = part.sums(model, limit)
             gradient, loss = gradient + more_gradient, loss + more_loss
         return Slope(problem.penalised(problem.contract(gradient), weights), loss)
+
+    def _penalised(self, gram: Tensor) -> Tensor:
+        penalty = self.problem.penalty
+        return gram if penalty is None else gram.add_(penalty @ penalty.T)
 
     def _model(self, weights: Nimble) -> Tensor:
         """The weights as the kernels take them."""

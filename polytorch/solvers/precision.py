@@ -18,7 +18,6 @@ from polytorch.solvers.trial import try_float32
 Kind = Literal["rough", "exact", "change"]
 
 USUAL_ERROR = 1e-6  # in the trial of float32; `Reading.rough_rounding` allows for this much
-SUM_ERROR = 1e-5  # of a thousand like values added up in float32, which is about the most that a kernel adds
 
 
 class _Anchor(NamedTuple):
@@ -36,7 +35,8 @@ class Precision:
         factor = preconditioner.factor
         error = preconditioner.float32_error or try_float32(objective, factor)
         self._excess = max(error.seen / USUAL_ERROR, 1)
-        self._drift = SUM_ERROR * factor.condition + error.worst  # the error of a change, as a share of it
+        # The error of a change, as a share of it.
+        self._drift = objective.kernels.sum_error * factor.condition + error.worst
         self._anchor: _Anchor | None = None
         self.kind: Kind = "exact"
 

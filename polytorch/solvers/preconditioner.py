@@ -19,8 +19,9 @@ from polytorch.data.guessing import WrongGuess
 from polytorch.data.passes import whole_pass
 from polytorch.data.sampling import PrioritySampler, Sample
 from polytorch.data.strays import ALL_ROWS
-from polytorch.host import library, nimble
+from polytorch.host import Array, library, nimble
 from polytorch.kernels.basis import standardise
+from polytorch.kernels.fence import Stripes
 from polytorch.kernels.reference import Kernels, without_tf32
 from polytorch.kernels.rows import Rows
 from polytorch.model.scaling import FEW_TERMS
@@ -33,6 +34,7 @@ from polytorch.solvers.trial import Float32Error, try_float32
 MANY_TERMS = 500
 SKETCHES = 4  # random weights per estimate of the leverages
 MAX_SCANS = 5
+ENOUGH_STRIPED = 100_000  # rows to a term, after which more seldom save a pass
 SCAN_ROWS = 2**18
 FEW_COUNTS = 5  # a bound this tight is not worth improving
 FEW_COUNTS_IF_KEPT = 32  # where one more pass costs less than the attempt
@@ -45,17 +47,15 @@ PROBE_MARGIN = 4.0  # by which the lowest curvature on all rows may fall short o
 class Preconditioner:
     factor: Factor
     slack: float  # the loss is at most slack · gᵀMg above the optimum
-    sample: Sample | None = None  # None for the identity
+    rows: int = 0  # that it was built from
+    sample: Sample | None = None  # those rows, unless they were stripes
+    products: Array | None = None  # of the stripes
     complete: bool = True  # false if the data may have directions that the factor lacks
     float32_error: Float32Error | None = None  # if that has been tried
 
     @property
     def exact(self) -> bool:
         return self.sample is not None and self.sample.stands_for is None
-
-    @property
-    def rows(self) -> int:
-        return 0 if self.sample is None else len(self.sample)
 
 
 class Preconditioning:
@@ -90,6 +90,28 @@ class Preconditioning:
         else:
             built = self._from(problem.coverage.sample(self._size, self._seed))
         return self._completed(built)
+
+    def striped(self) -> Preconditioner | None:
+        """With few terms, a whole quarter of the rows costs less than the passes that it saves."""
+        problem, objective, strays = self._problem, self._objective, self._problem.coverage.strays
+        if not objective.striped:
+            return None
+        share = min(max(ENOUGH_STRIPED * problem.size / problem.survey.rows, 1 / 8), 1 / 4)
+        stripes = Stripes.across(problem.survey.rows, share - len(strays or ()) / problem.survey.rows)
+        for dtype in dict.fromkeys([objective.rough_dtype, torch.float64]):
+            products = objective.products(stripes, dtype)
+            if (factor := cholesky(objective.gram_in(products).to(dtype), 1e-3)) is None:
+                continue
+            error = try_float32(objective, factor)
+            if dtype == torch.float64 or error.worst <= FACTOR_SLACK:
+                slack = problem.survey.rows / stripes.rows + (
+                    self._overstatement(factor, strays) if strays else 0
+                )
+                rows = stripes.rows + len(strays or ())
+                return Preconditioner(factor, (1 + FACTOR_SLACK) * slack, rows, None, products, True, error)
+        if problem.survey.guessed:
+            raise WrongGuess
+        return None
 
     def redrawn(self, current: Preconditioner) -> Preconditioner:
         """A better one, from rows drawn by their leverage under `current`."""
@@ -134,7 +156,7 @@ class Preconditioning:
         slack = (
             1.01 if sample.stands_for is None else (1 + FACTOR_SLACK) * self._overstatement(factor, sample)
         )
-        return Preconditioner(factor, slack, sample, float32_error=error)
+        return Preconditioner(factor, slack, len(sample), sample, float32_error=error)
 
     def _overstatement(self, factor: Factor, sample: Sample) -> float:
         """A row that stands for k overstates the curvature at most k times. Where every direction rests on

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from polytorch.host import Nimble, library, nimble
+from polytorch.host import Nimble, library, nimble, to_device
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.directions import Point
 from polytorch.solvers.huber import threshold_of
 from polytorch.solvers.objective import Objective, Slope
+from polytorch.solvers.problem import Problem
 
 MEMORY = 30
 STEPS_PER_THRESHOLD = 20
@@ -19,12 +20,20 @@ SEARCH_STEPS = 25
 # Of an outlier's weight in reweighted least squares. With none, a step on a flat stretch would be endless.
 OUTLIER_CURVATURE = 0.01
 NUDGE = 1e-4  # of the threshold, to see how much of it comes back through the residuals
+OUTLYING = 1e15  # times the targets' typical spread
 
 
 class _Pair(NamedTuple):
     move: Nimble
     change: Nimble  # of the gradient
     curvature: float
+
+
+def without_huge_outliers(problem: Problem, rows: Rows) -> Rows:
+    """For the start by least squares, which they would spoil."""
+    reach = to_device(OUTLYING * problem.target_scale * problem.typical_spread, problem.device)
+    middle = rows.y.median(0).values
+    return Rows(rows.x, rows.y.double().clamp(middle - reach, middle + reach), rows.weight)
 
 
 def huber_points(

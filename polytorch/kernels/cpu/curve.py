@@ -9,7 +9,6 @@ from polytorch.kernels.cpu import tiles
 from polytorch.kernels.cpu.layout import Numbers
 from polytorch.kernels.cpu.runner import Array, aligned, run, sum_chunking
 from polytorch.kernels.cpu.simd import REGISTER_BYTES
-from polytorch.kernels.reference import Extent
 
 STRIDE = 4
 MOST_CONDITION = 16  # by which the shorter recurrence may multiply the rounding
@@ -19,30 +18,19 @@ class Curve:
     def __init__(self, numbers: Numbers, gains: Array) -> None:
         stride, self._change = _strided_basis(numbers.shift[0], numbers.coupling[0], gains)
         self._recurrence = numbers.shift[0, :stride], numbers.coupling[0, :stride]
-        self._target = numbers.target_center[0], 1 / numbers.target_scale[0]
-        self._scaling = (numbers.center[0], numbers.scale[0]), self._target, (0.0, 1.0)
+        target = numbers.target_center[0], 1 / numbers.target_scale[0]
+        self._scaling = (numbers.center[0], numbers.scale[0]), target, (0.0, 1.0)
 
-    def gradient(self, matrices: tuple[Array, ...], weights: Array, kind: DTypeLike) -> Array:
-        return self._run(matrices, weights, kind, None)
-
-    def gradient_and_extent(self, matrices: tuple[Array, ...], weights: Array) -> tuple[Array, Extent]:
-        rows, (center, scale) = len(matrices[0]), self._target
-        figures = aligned((sum_chunking(rows, len(weights) + 1)[1], 4, REGISTER_BYTES // 8), np.float64, 0)
-        figures[:, 0], figures[:, 1] = np.inf, -np.inf
-        sums = self._run(matrices, weights, np.float64, figures)
-        mean, square = figures[:, 2:].sum((0, 2)) / rows
-        deviation = np.sqrt(square - mean**2) / scale
-        return sums, Extent(figures[:, 0].min(), figures[:, 1].max(), center + mean / scale, deviation)
-
-    def _run(
-        self, matrices: tuple[Array, ...], weights: Array, kind: DTypeLike, figures: Array | None
+    def gradient(
+        self, matrices: tuple[Array, ...], weights: Array, kind: DTypeLike, figures: Array | None = None
     ) -> Array:
+        """`figures` are as `tiles.gradient` fills them, in as many chunks."""
         cells, lanes = len(weights) + 1, REGISTER_BYTES // np.dtype(kind).itemsize  # the loss comes first
         size, chunks = sum_chunking(len(matrices[0]), cells)
         numbers = tuple(
             tuple(each.astype(kind)) for each in (*self._recurrence, self._change @ weights[:, 0])
         )
-        out, variant = np.empty((chunks, cells)), (cells, len(numbers[0]), figures is None)
+        out, variant = np.zeros((chunks, cells)), (cells, len(numbers[0]), figures is None)
         arguments = self._scaling, numbers, out, figures
         run(
             tiles.curve_gradient,

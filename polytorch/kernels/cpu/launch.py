@@ -9,11 +9,12 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from polytorch.kernels.basis import Basis
-from polytorch.kernels.cpu import tiles
+from polytorch.kernels.cpu import scans, tiles
 from polytorch.kernels.cpu.curve import Curve
 from polytorch.kernels.cpu.layout import Numbers, gather_numbers, lay_out, padded
 from polytorch.kernels.cpu.runner import Array, aligned, chunking, run, sum_chunking
-from polytorch.kernels.cpu.simd import REGISTER_BYTES, TILE_BYTES
+from polytorch.kernels.cpu.simd import BLOCK, REGISTER_BYTES, TILE_BYTES
+from polytorch.kernels.fence import Fence, Stripes
 from polytorch.kernels.reference import Extent, Kernels, merge_summaries
 from polytorch.kernels.rows import Rows
 
@@ -28,7 +29,8 @@ NO_WEIGHT = np.empty((0, 1))
 
 
 class NumbaKernels(Kernels):
-    name = "numba"
+    name, fused = "numba", True
+    sum_error = 4e-6  # see `tiles.SUM_ROWS`
 
     def __init__(self, basis: Basis) -> None:
         super().__init__(basis)
@@ -49,8 +51,19 @@ class NumbaKernels(Kernels):
         out[:, 0], out[:, 1] = np.inf, -np.inf
         readers = _as_they_are(0, x.shape[1], columns), _as_they_are(x.shape[1], columns, columns)
         arguments = (pivot, readers, out.reshape(chunks, 4 * columns, -1))
-        run(tiles.summarise, matrices, arguments, size, lambda: (_table(columns + 2, torch.float64),))
+        run(scans.summarise, matrices, arguments, size, lambda: (_table(columns + 2, torch.float64),))
         return torch.from_numpy(merge_summaries(out.transpose(1, 0, 3, 2).reshape(4, -1, columns), pivot))
+
+    @staticmethod
+    def outside(x: Tensor, fence: Fence) -> Tensor:
+        rows, inputs = x.shape
+        if rows < TILE_ROWS:
+            return Kernels.outside(x, fence)
+        out = np.empty((1, rows), np.uint8)
+        size, _ = chunking(rows, 4 * inputs, rows)
+        arguments = (_as_they_are(0, inputs, inputs), fence, out)
+        run(scans.outside, (x.numpy(),), arguments, size, lambda: (_table(inputs + 2, torch.float64),))
+        return torch.from_numpy(out[0].view(bool))
 
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         if len(x) < TILE_ROWS:
@@ -68,41 +81,86 @@ class NumbaKernels(Kernels):
             return super().design(rows, dtype)
         kind = NUMPY_DTYPE[dtype]
         gains = self._gains.astype(kind)
-        root = _column(None if rows.weight is None else rows.weight.sqrt())
         out = _output(len(gains), len(rows), kind)
-        return self._per_row(tiles.design, (rows.x.numpy(), root), (gains, out), dtype)
+        return self._per_row(
+            tiles.design, (rows.x.numpy(), np.sqrt(_column(rows.weight))), (gains, out), dtype
+        )
 
-    @np.errstate(all="ignore")  # the caller sees a diverged sum for itself
     def gradient(
         self, rows: Rows, weights: Tensor, dtype: torch.dtype = torch.float64, huber: Tensor | None = None
     ) -> Tensor:
         if len(rows) < TILE_ROWS:
             return super().gradient(rows, weights, dtype, huber)
-        layout, kind, factors = self._layout, NUMPY_DTYPE[dtype], weights.numpy()
-        terms, targets = factors.shape
-        if huber is None and self.unrolls(len(rows), self.basis.terms.inputs, targets, terms):
-            return torch.from_numpy(self._curve.gradient(_matrices(rows), factors, kind))
-        cells = targets * (1 + layout.cell_count)  # each target's loss, then its strips
-        size, chunks = sum_chunking(len(rows), cells)
-        out, sums = np.empty((chunks, cells)), np.empty((terms + 1, targets))
+        return self._gradient(rows, weights.numpy(), dtype, huber)
+
+    @np.errstate(all="ignore")
+    def gradient_and_extent(self, rows: Rows, weights: Tensor) -> tuple[Tensor, Extent]:
+        inputs, targets, numbers = rows.x.shape[1], weights.shape[1], self.basis.numbers
+        _, chunks = sum_chunking(len(rows), targets * (1 + self._layout.cell_count))
+        figures = aligned((chunks, 2 * (inputs + targets), REGISTER_BYTES // 8), np.float64, 0)
+        low, high = figures[:, :inputs], figures[:, inputs : 2 * inputs]
+        low[:], high[:] = np.inf, -np.inf
+        sums = self._gradient(rows, weights.numpy(), torch.float64, None, figures)
+        mean, square = figures[:, 2 * inputs :].sum((0, 2)).reshape(2, targets) / len(rows)
+        mean, deviation = mean * numbers.target_scale, np.sqrt(square - mean**2) * numbers.target_scale
+        return sums, Extent(low.min((0, 2)), high.max((0, 2)), numbers.target_center + mean, deviation)
+
+    @np.errstate(all="ignore")
+    def products(
+        self, rows: Rows, dtype: torch.dtype, stripes: Stripes | None = None, box: Array | None = None
+    ) -> Tensor:
+        if len(rows) < TILE_ROWS:
+            return super().products(rows, dtype, stripes, box)
+        layout, numbers, kind = self._layout, self._numbers_in(dtype), NUMPY_DTYPE[dtype]
+        stripes = stripes or Stripes(np.zeros(1, np.int64), len(rows))
+        used = layout.columns[: 0 if box is None else None]
+        limits = (
+            np.empty((0, 2))
+            if box is None
+            else (box.T[used] - numbers.center[used, None]) * numbers.scale[used, None]
+        )
+        gains = np.concatenate([self._gains, np.ones(rows.y.shape[1])])
+        blocks = -(-len(gains) // BLOCK)
+        cells = blocks * (blocks + 1) // 2 * BLOCK**2
+        size, chunks = chunking(stripes.rows, min(cells, 128), 256)
+        out = np.zeros((chunks, cells))
 
         def scratch() -> tuple[Array, Array]:
-            return _table(layout.slots + 2, dtype), aligned((cells, REGISTER_BYTES // kind.itemsize), kind, 0)
+            return _table(layout.slots + 1 + blocks * BLOCK, dtype), _sums(cells, dtype)
 
+        arguments = (layout, numbers, stripes, limits.astype(kind, order="C"), out)
+        run(tiles.products, _matrices(rows), arguments, size, scratch)
+        return torch.from_numpy(out.sum(0)[_mirrored(len(gains))] * gains * gains[:, None])
+
+    @np.errstate(all="ignore")  # the caller sees a diverged sum for itself
+    def _gradient(
+        self,
+        rows: Rows,
+        weights: Array,
+        dtype: torch.dtype,
+        huber: Tensor | None,
+        figures: Array | None = None,
+    ) -> Tensor:
+        layout, kind, (terms, targets) = self._layout, NUMPY_DTYPE[dtype], weights.shape
+        curve = rows.x.shape[1] == targets == 1 and terms - 1 in UNROLLED_DEGREES
+        if curve and huber is None and len(rows) >= UNROLLED_ROWS:
+            return torch.from_numpy(self._curve.gradient(_matrices(rows), weights, kind, figures))
+        cells = targets * (1 + layout.cell_count)  # each target's loss, then its strips
+        size, chunks = sum_chunking(len(rows), cells)
+        out, sums = np.zeros((chunks, cells)), np.empty((terms + 1, targets))
         thresholds = np.empty(0, kind) if huber is None else huber.numpy().astype(kind)
-        arguments = (layout, self._numbers_in(dtype), self._cell_weights(factors, dtype), thresholds, out)
-        run(tiles.gradient, _matrices(rows), arguments, size, scratch)
+        arguments = (layout, self._numbers_in(dtype), self._cell_weights(weights, dtype), thresholds, out)
+        figures = np.empty((0, 0, 0), kind) if figures is None else figures
+        run(
+            tiles.gradient,
+            _matrices(rows),
+            (*arguments, figures, _as_they_are(0, rows.x.shape[1], 0)[:2]),
+            size,
+            lambda: (_table(layout.slots + 2, dtype), _sums(cells, dtype)),
+        )
         totals = out.sum(0).reshape(targets, -1).T
         sums[:-1], sums[-1] = totals[1:][layout.cells] * self._gains[:, None], totals[0]
         return torch.from_numpy(sums)
-
-    @staticmethod
-    def unrolls(rows: int, inputs: int, targets: int, terms: int) -> bool:
-        return inputs == targets == 1 and rows >= UNROLLED_ROWS and terms - 1 in UNROLLED_DEGREES
-
-    def gradient_and_extent(self, rows: Rows, weights: Tensor) -> tuple[Tensor, Extent]:
-        sums, extent = self._curve.gradient_and_extent(_matrices(rows), weights.numpy())
-        return torch.from_numpy(sums), extent
 
     @cached_property
     def _curve(self) -> Curve:
@@ -142,6 +200,16 @@ def _as_they_are(start: int, stop: int, spare: int) -> tuple[Array, Array, Array
     return padded(np.zeros(len(slots)), 0.0), padded(np.ones(len(slots)), 0.0), padded(slots, spare)
 
 
+@lru_cache(maxsize=8)
+def _mirrored(size: int) -> Array:
+    """(size, size): each entry's place in the lower triangle of blocks."""
+    index = np.arange(size)
+    (down, row), (across, column) = (
+        np.divmod(side.outer(index, index), BLOCK) for side in (np.maximum, np.minimum)
+    )
+    return ((down * (down + 1) // 2 + across) * BLOCK + row) * BLOCK + column
+
+
 def _matrices(rows: Rows) -> tuple[Array, Array, Array]:
     return rows.x.numpy(), rows.y.numpy(), _column(rows.weight)
 
@@ -157,3 +225,7 @@ def _column(weight: Tensor | None) -> Array:
 
 def _table(slots: int, dtype: torch.dtype) -> Array:
     return aligned((slots, TILE_BYTES // dtype.itemsize), NUMPY_DTYPE[dtype], 1)
+
+
+def _sums(cells: int, dtype: torch.dtype) -> Array:
+    return aligned((cells, REGISTER_BYTES // dtype.itemsize), NUMPY_DTYPE[dtype], 0)

@@ -5,6 +5,8 @@ addresses become hundreds of loop counters that spill to the stack.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -20,35 +22,49 @@ from polytorch.kernels.cpu.simd import (
     broadcast,
     cast,
     intrinsic,
+    pick,
     slot_address,
 )
 
-PREFETCH_BYTES = 4096
+CURVE_AHEAD = 4096  # bytes
+NARROW = (2, 3, 4)  # columns, of which one register holds several rows
 WIDTH = REGISTER_BYTES // 8
 BYTE, LONG, DOUBLE = ir.IntType(8), ir.IntType(64), ir.DoubleType()
 
 
 @intrinsic
 def read(
-    typing: Any, matrix: Any, start: Any, column: Any, center: Any, scale: Any, table: Any, slot: Any
+    typing: Any, matrix: Any, place: Any, column: Any, center: Any, scale: Any, table: Any, slot: Any
 ) -> Typed:
-    """table[slot] = (matrix[start:, column] - center) * scale."""
+    """table[slot] = (matrix[start:, column] - center) * scale.
+
+    `place` is the start, and the start of a later tile, which is prefetched.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        array, start, column, center, scale, tiles, slot = args
+        array, _, column, center, scale, tiles, slot = args
         stride = builder.extract_value(context.make_array(matrix)(context, builder, array).strides, 0)
+        start, ahead = _start_and_ahead(builder, args[1], stride)
         source = address_of(context, builder, matrix, array, [start, column])
         tile = slot_address(context, builder, table, tiles, slot, TILE_BYTES)
-        _call(builder, _one_column, context.get_value_type(matrix.dtype), tile, source, stride, center, scale)
+        _call(
+            builder,
+            _one_column,
+            context.get_value_type(matrix.dtype),
+            tile,
+            source,
+            stride,
+            ahead,
+            center,
+            scale,
+        )
 
-    return types.none(
-        matrix, types.intp, types.intp, types.float64, types.float64, table, types.intp
-    ), generate
+    return types.none(matrix, place, types.intp, types.float64, types.float64, table, types.intp), generate
 
 
 @intrinsic
 def read_columns(
-    typing: Any, matrix: Any, start: Any, centers: Any, scales: Any, table: Any, slots: Any
+    typing: Any, matrix: Any, place: Any, centers: Any, scales: Any, table: Any, slots: Any
 ) -> Typed:
     """`read` for every column. `centers`, `scales` and `slots` are padded by a register's length."""
 
@@ -56,6 +72,7 @@ def read_columns(
         array = context.make_array(matrix)(context, builder, args[0])
         columns = builder.extract_value(array.shape, 1)
         stride, step = cgutils.unpack_tuple(builder, array.strides)
+        start, ahead = _start_and_ahead(builder, args[1], stride)
         item, tiles = (
             context.get_value_type(matrix.dtype),
             slot_address(context, builder, table, args[4], LONG(0), TILE_BYTES),
@@ -64,22 +81,50 @@ def read_columns(
         def at(column: Any) -> list[Any]:
             """Where this column's values, centre, scale and slot are."""
             lists = ((centers, args[2]), (scales, args[3]), (slots, args[5]))
-            source = address_of(context, builder, matrix, args[0], [args[1], column])
+            source = address_of(context, builder, matrix, args[0], [start, column])
             return [source, *(address_of(context, builder, kind, values, [column]) for kind, values in lists)]
 
-        row_major = builder.and_(
-            builder.icmp_signed("==", step, _size(item)), builder.icmp_signed(">", columns, LONG(1))
-        )
-        with builder.if_else(row_major) as (by_rows, by_columns):
-            with by_rows, cgutils.for_range_slice(builder, LONG(0), columns, LONG(WIDTH)) as (column, _):
+        adjacent = builder.icmp_signed("==", step, _size(item))
+        packed = builder.and_(adjacent, builder.icmp_signed("==", stride, builder.mul(columns, step)))
+        row_major = builder.and_(adjacent, builder.icmp_signed(">", columns, LONG(1)))
+        with ExitStack() as otherwise:
+            for count in NARROW:
+                with _case(
+                    builder, otherwise, builder.and_(packed, builder.icmp_signed("==", columns, LONG(count)))
+                ):
+                    _call(builder, _unzipped, item, tiles, ahead, *at(LONG(0)), count=count)
+            with (
+                _case(builder, otherwise, row_major),
+                cgutils.for_range_slice(builder, LONG(0), columns, LONG(WIDTH)) as (column, _),
+            ):
                 source, *lists = at(column)
-                _call(builder, _transposed, item, tiles, source, stride, builder.sub(columns, column), *lists)
-            with by_columns, cgutils.for_range(builder, columns) as loop:
+                _call(
+                    builder,
+                    _transposed,
+                    item,
+                    tiles,
+                    source,
+                    stride,
+                    ahead,
+                    builder.sub(columns, column),
+                    *lists,
+                )
+            with cgutils.for_range(builder, columns) as loop:
                 source, *lists = at(loop.index)
                 center, scale, slot = map(builder.load, lists)
-                _call(builder, _one_column, item, builder.gep(tiles, [slot]), source, stride, center, scale)
+                _call(
+                    builder,
+                    _one_column,
+                    item,
+                    builder.gep(tiles, [slot]),
+                    source,
+                    stride,
+                    ahead,
+                    center,
+                    scale,
+                )
 
-    return types.none(matrix, types.intp, centers, scales, table, slots), generate
+    return types.none(matrix, place, centers, scales, table, slots), generate
 
 
 class Column:
@@ -87,9 +132,7 @@ class Column:
 
     def __init__(self, builder: Any, matrix: Any, scaling: Any, vector: Any) -> None:
         self._builder, self._matrix, self._vector = builder, matrix, vector
-        self._scaling = [
-            broadcast(builder, each, vector.count) for each in cgutils.unpack_tuple(builder, scaling)
-        ]
+        self._scaling = cgutils.unpack_tuple(builder, scaling)
         self.rows, self.given = (
             builder.extract_value(matrix.shape, 0),
             cgutils.is_not_null(builder, matrix.nitems),
@@ -104,7 +147,7 @@ class Column:
         item, stride = data.type.pointee, builder.extract_value(self._matrix.strides, 0)
         source = _moved(builder, data, builder.mul(start, stride), item)
         result = cgutils.alloca_once(builder, ir.VectorType(item, count))
-        for fetch in _layouts(builder, item, stride, count):
+        for fetch in _layouts(builder, item, stride, count, LONG(CURVE_AHEAD)):
             builder.store(fetch(source), result)
         return cast(builder, builder.load(result), DOUBLE)
 
@@ -113,24 +156,24 @@ class Column:
         return cast(self._builder, _scaled(self._builder, raw, center, scale), self._vector.element)
 
 
+def _start_and_ahead(builder: Any, place: Any, stride: Any) -> tuple[Any, Any]:
+    start, later = cgutils.unpack_tuple(builder, place)
+    return start, builder.mul(builder.sub(later, start), stride)
+
+
 def _one_column(
-    builder: Any, item: Any, tile: Any, source: Any, stride: Any, center: Any, scale: Any
+    builder: Any, item: Any, tile: Any, source: Any, stride: Any, ahead: Any, center: Any, scale: Any
 ) -> None:
-    center, scale = broadcast(builder, center, WIDTH), broadcast(builder, scale, WIDTH)
-    for fetch in _layouts(builder, item, stride, WIDTH):
-        with cgutils.for_range(builder, LONG(tile.type.pointee.count // WIDTH)) as loop:
-            first = _moved(builder, source, builder.mul(loop.index, builder.mul(stride, LONG(WIDTH))), item)
+    width = _width(tile)
+    for fetch in _layouts(builder, item, stride, width, ahead):
+        with cgutils.for_range(builder, LONG(tile.type.pointee.count // width)) as loop:
+            first = _moved(builder, source, builder.mul(loop.index, builder.mul(stride, LONG(width))), item)
             _store(builder, _scaled(builder, fetch(first), center, scale), tile, loop.index)
 
 
-def _layouts(builder: Any, item: Any, stride: Any, count: int) -> Iterator[Callable[[Any], Any]]:
+def _layouts(builder: Any, item: Any, stride: Any, count: int, ahead: Any) -> Iterator[Callable[[Any], Any]]:
     """A branch for a contiguous column and one for any other, each with its way to fetch `count` values."""
     vector = ir.VectorType(item, count)
-
-    def contiguous(first: Any) -> Any:
-        for line in range(0, count * _size(item).constant, 64):
-            _prefetch(builder, first, LONG(PREFETCH_BYTES + line))
-        return builder.load(builder.bitcast(first, vector.as_pointer()), align=1)
 
     def strided(first: Any) -> Any:
         values = vector(ir.Undefined)
@@ -139,10 +182,42 @@ def _layouts(builder: Any, item: Any, stride: Any, count: int) -> Iterator[Calla
             first = _moved(builder, first, stride, item)
         return values
 
+    fetches: list[Callable[[Any], Any]] = [partial(_contiguous, builder, count, ahead), strided]
     with builder.if_else(builder.icmp_signed("==", stride, _size(item))) as branches:
-        for branch, fetch in zip(branches, (contiguous, strided), strict=True):
+        for branch, fetch in zip(branches, fetches, strict=True):
             with branch:
                 yield fetch
+
+
+def _contiguous(builder: Any, count: int, ahead: Any, first: Any) -> Any:
+    item = first.type.pointee
+    for line in range(0, count * _size(item).constant, 64):
+        _prefetch(builder, first, builder.add(ahead, LONG(line)))
+    return builder.load(builder.bitcast(first, ir.VectorType(item, count).as_pointer()), align=1)
+
+
+def _unzipped(
+    builder: Any,
+    item: Any,
+    tiles: Any,
+    ahead: Any,
+    source: Any,
+    centers: Any,
+    scales: Any,
+    slots: Any,
+    count: int,
+) -> None:
+    """Rows of `count` values with no gaps between them, a register of rows at a time."""
+    columns = [
+        [builder.load(builder.gep(each, [LONG(at)])) for each in (centers, scales, slots)]
+        for at in range(count)
+    ]
+    size = count * _width(tiles)
+    with cgutils.for_range(builder, LONG(tiles.type.pointee.count // _width(tiles))) as loop:
+        values = _contiguous(builder, size, ahead, builder.gep(source, [builder.mul(loop.index, LONG(size))]))
+        for at, (center, scale, slot) in enumerate(columns):
+            column = pick(builder, values, list(range(at, size, count)))
+            _store(builder, _scaled(builder, column, center, scale), builder.gep(tiles, [slot]), loop.index)
 
 
 def _transposed(
@@ -151,6 +226,7 @@ def _transposed(
     tiles: Any,
     source: Any,
     stride: Any,
+    ahead: Any,
     columns: Any,
     centers: Any,
     scales: Any,
@@ -169,7 +245,6 @@ def _transposed(
     load = cgutils.get_or_insert_function(
         builder.module, kind, f"llvm.masked.load.v{WIDTH}{item.intrinsic_name}.p0"
     )
-    ahead = builder.mul(stride, LONG(tiles.type.pointee.count))
 
     with cgutils.for_range(builder, LONG(tiles.type.pointee.count // WIDTH)) as loop:
         block = []
@@ -194,18 +269,35 @@ def _transposed(
             _store(builder, values, tile, loop.index)
 
 
-def _call(builder: Any, body: Callable[..., None], item: Any, tile: Any, *operands: Any) -> None:
+def _call(
+    builder: Any, body: Callable[..., None], item: Any, tile: Any, *operands: Any, **fixed: int
+) -> None:
     """Call `body` as a function, defining it on first use."""
     kind = ir.FunctionType(ir.VoidType(), [each.type for each in (tile, *operands)])
-    name = f"polytorch{body.__name__}.{item.intrinsic_name}.{tile.type.pointee.element.intrinsic_name}"
+    variant = item.intrinsic_name, tile.type.pointee.element.intrinsic_name, *map(str, fixed.values())
+    name = f"polytorch{body.__name__}.{'.'.join(variant)}"
     function = cgutils.get_or_insert_function(builder.module, kind, name)
     if not function.blocks:
         function.linkage = "internal"
         function.attributes.add("noinline")
         inner = ir.IRBuilder(function.append_basic_block())
-        body(inner, item, *function.args)
+        body(inner, item, *function.args, **fixed)
         inner.ret_void()
     builder.call(function, [tile, *operands])
+
+
+@contextmanager
+def _case(builder: Any, otherwise: ExitStack, condition: Any) -> Iterator[None]:
+    """One branch of an if-elif chain. What follows it, until `otherwise` closes, is its else."""
+    then, rest = otherwise.enter_context(builder.if_else(condition))
+    with then:
+        yield
+    otherwise.enter_context(rest)
+
+
+def _width(tile: Any) -> int:
+    """The lanes of a whole register: a load must wait for two halves that were stored apart."""
+    return tile.type.pointee.count * REGISTER_BYTES // TILE_BYTES
 
 
 def _size(item: Any) -> Any:
@@ -219,6 +311,7 @@ def _moved(builder: Any, address: Any, offset: Any, pointee: Any) -> Any:
 
 
 def _scaled(builder: Any, values: Any, center: Any, scale: Any) -> Any:
+    center, scale = (broadcast(builder, each, values.type.count) for each in (center, scale))
     return builder.fmul(builder.fsub(cast(builder, values, DOUBLE), center), scale)
 
 

@@ -7,6 +7,7 @@ instructions. Unlike automatic vectorisation, this needs no alias checks and fus
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -18,6 +19,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 _AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
 REGISTER_BYTES = 64 if _AVX512 else 32
 TILE_BYTES = 512 if _AVX512 else 128  # a quarter of the register file, as kernels keep three tiles live
+BLOCK = 4 if _AVX512 else 3  # this squared many sums, and a row of factors, fit in the registers
 
 Typed = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: a signature and a code generator
 intrinsic: Any = extending.intrinsic  # its own annotations keep the `typing` argument that callers omit
@@ -58,11 +60,13 @@ def slot_address(context: Any, builder: Any, kind: Any, array: Any, slot: Any, s
 def cast(builder: Any, vector: Any, element: Any) -> Any:
     if vector.type.element == element:
         return vector
+    if isinstance(element, ir.IntType):
+        return builder.fptoui(vector, ir.VectorType(element, vector.type.count))
     resize = builder.fpext if element == ir.DoubleType() else builder.fptrunc
     return resize(vector, ir.VectorType(element, vector.type.count))
 
 
-def _pick(builder: Any, vector: Any, picks: list[int]) -> Any:
+def pick(builder: Any, vector: Any, picks: list[int]) -> Any:
     return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(INT, len(picks)), picks))
 
 
@@ -70,14 +74,20 @@ def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     if isinstance(value.type, ir.VectorType):
         return value
     single = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, INT(0))
-    return _pick(builder, single, [0] * lanes)
+    return pick(builder, single, [0] * lanes)
+
+
+def _native(builder: Any, name: str, *operands: Any) -> Any:
+    kind = operands[0].type
+    signature, name = ir.FunctionType(kind, [kind] * len(operands)), f"llvm.{name}.v{kind.count}"
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, signature, name + kind.element.intrinsic_name),
+        operands,
+    )
 
 
 def multiply_add(builder: Any, *operands: Any) -> Any:
-    kind = operands[0].type
-    name = f"llvm.fmuladd.v{kind.count}{kind.element.intrinsic_name}"
-    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind] * 3), name)
-    return builder.call(function, operands)
+    return _native(builder, "fmuladd", *operands)
 
 
 def select(comparison: str) -> Callable[..., Any]:
@@ -116,6 +126,25 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Typed:
 
 
 @intrinsic
+def root(typing: Any, tile: Any) -> Typed:
+    return tile(tile), lambda context, builder, signature, args: _native(builder, "sqrt", *args)
+
+
+@intrinsic
+def if_within(typing: Any, value: Any, low: Any, high: Any, tile: Any) -> Typed:
+    """`tile` in the lanes where low <= value <= high, and zero in the rest."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        above, below = (
+            builder.fcmp_ordered(comparison, args[0], broadcast(builder, limit, value.lanes))
+            for comparison, limit in ((">=", args[1]), ("<=", args[2]))
+        )
+        return builder.select(builder.and_(above, below), args[3], args[3].type(None))
+
+    return tile(value, value.dtype, value.dtype, tile), generate
+
+
+@intrinsic
 def zeros(typing: Any, table: Any) -> Typed:
     """A tile of zeros in the precision of `table`."""
     tile = _vector(table.dtype, TILE_BYTES)
@@ -151,7 +180,7 @@ def store(typing: Any, table: Any, slot: Any, tile: Any) -> Typed:
 
 def registers(builder: Any, tile: Any) -> list[Any]:
     width = REGISTER_BYTES // (8 if tile.type.element == ir.DoubleType() else 4)
-    return [_pick(builder, tile, list(range(at, at + width))) for at in range(0, tile.type.count, width)]
+    return [pick(builder, tile, list(range(at, at + width))) for at in range(0, tile.type.count, width)]
 
 
 @intrinsic
@@ -165,6 +194,32 @@ def accumulate(typing: Any, sums: Any, slot: Any, a: Any, b: Any) -> Typed:
         builder.store(builder.fadd(builder.load(address), products), address)
 
     return types.none(sums, types.intp, a, b), generate
+
+
+@intrinsic
+def accumulate_block(typing: Any, sums: Any, slot: Any, table: Any, down: Any, across: Any) -> Typed:
+    """`accumulate` for `BLOCK` tiles from `down` on with as many from `across` on, row by row."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cells = slot_address(context, builder, sums, args[0], args[1], REGISTER_BYTES)
+        totals = [builder.load(builder.gep(cells, [INT(at)])) for at in range(BLOCK**2)]
+        sides = [
+            builder.bitcast(slot_address(context, builder, table, args[2], first, TILE_BYTES), cells.type)
+            for first in args[3:]
+        ]
+        for piece in range(pieces := TILE_BYTES // REGISTER_BYTES):
+            factors = (
+                [builder.load(builder.gep(side, [INT(at * pieces + piece)])) for at in range(BLOCK)]
+                for side in sides
+            )
+            totals = [
+                multiply_add(builder, *pair, total)
+                for pair, total in zip(product(*factors), totals, strict=True)
+            ]
+        for at, total in enumerate(totals):
+            builder.store(total, builder.gep(cells, [INT(at)]))
+
+    return types.none(sums, types.intp, table, types.intp, types.intp), generate
 
 
 def _keeping(comparison: str) -> Any:

@@ -6,107 +6,44 @@ for sums, so the result does not depend on which thread took which.
 
 from typing import Any
 
-from numba.extending import register_jitable
-
-from polytorch.kernels.cpu.caching import OPTIONS, kernel
+from polytorch.kernels.cpu.caching import kernel
 from polytorch.kernels.cpu.layout import Layout, Numbers
-from polytorch.kernels.cpu.reading import read, read_columns
+from polytorch.kernels.cpu.reading import read_columns
 from polytorch.kernels.cpu.runner import Array
 from polytorch.kernels.cpu.simd import (
+    BLOCK,
+    REGISTER_BYTES,
+    TILE_BYTES,
     accumulate,
-    claim,
+    accumulate_block,
     fma,
+    if_within,
     keep_highest,
     keep_lowest,
     lanes,
     load,
+    root,
     store,
     write,
     zeros,
 )
+from polytorch.kernels.cpu.steps import (
+    AHEAD,
+    claim_rows,
+    expand,
+    fill,
+    flush,
+    helper,
+    predict,
+    read_target,
+    read_weights,
+    whole_tile,
+)
 from polytorch.kernels.cpu.unrolled import accumulate_curve
+from polytorch.kernels.fence import Stripes
 
-CURVE_SPAN = 2048  # rows to a partial sum, which limits its rounding
-
-helper = register_jitable(**OPTIONS, forceinline=True)
-
-
-@helper
-def _claim_rows(counter: Array, size: int, rows: int) -> tuple[int, int]:
-    first = claim(counter) * size
-    return first, first + size if first + size < rows else rows
-
-
-@helper
-def _whole_tile(row: int, rows: int, table: Array) -> int:
-    """Where the tile for `row` starts. The last one moves back over its neighbour, so none is partial."""
-    return row if row + lanes(table) <= rows else rows - lanes(table)
-
-
-@helper
-def _read_weights(weight: Array, start: int, repeats: int, table: Array, slot: int) -> None:
-    """The tile's row weights, zero for repeated rows. With no weights the slot keeps its initial ones."""
-    if len(weight):
-        read(weight, start, 0, 0.0, 1.0, table, slot)
-    for lane in range(repeats):
-        table[slot, lane] = 0
-
-
-@helper
-def _read_target(y: Array, start: int, target: int, numbers: Numbers, table: Array, slot: int) -> None:
-    if y.shape[1]:
-        read(y, start, target, numbers.target_center[target], 1 / numbers.target_scale[target], table, slot)
-    else:
-        store(table, slot, zeros(table))
-
-
-@helper
-def _fill(x: Array, start: int, layout: Layout, numbers: Numbers, table: Array) -> None:
-    """Both halves' terms for one tile, without their gains."""
-    powers = layout.powers
-    read_columns(x, start, numbers.center, numbers.scale, table, layout.first_slots)
-    for i in range(len(numbers.mixing) - 1, -1, -1):  # last first, as each needs the earlier ones unmixed
-        u = zeros(table)
-        for j in range(i + 1):
-            u = fma(load(table, powers[j, 0]), numbers.mixing[i, j], u)
-        store(table, powers[i, 0], u)
-    for i in range(len(powers)):
-        u = load(table, powers[i, 0])
-        previous, current = load(table, 0), u - numbers.shift[i, 0]
-        store(table, powers[i, 0], current)
-        for k in range(1, layout.limits[i]):
-            previous, current = (
-                current,
-                fma(u - numbers.shift[i, k], current, previous * -numbers.coupling[i, k]),
-            )
-            store(table, powers[i, k], current)
-    products = layout.products
-    for i in range(len(products)):
-        store(table, products[i, 0], load(table, products[i, 1]) * load(table, products[i, 2]))
-
-
-@helper
-def _predict(strips: Array, weights: Array, target: int, table: Array) -> Any:
-    prediction = zeros(table)
-    cell = 0
-    for strip in range(len(strips)):
-        partial = zeros(table)
-        for inner in range(strips[strip, 1], strips[strip, 2]):
-            partial = fma(load(table, inner), weights[target, cell], partial)
-            cell += 1
-        prediction = fma(load(table, strips[strip, 0]), partial, prediction)
-    return prediction
-
-
-@helper
-def _flush(sums: Array, out: Array, chunk: int) -> None:
-    """Add up each cell's lanes in float64, and clear them for the next chunk."""
-    for cell in range(len(sums)):
-        total = 0.0
-        for lane in range(sums.shape[1]):
-            total += sums[cell, lane]
-            sums[cell, lane] = 0
-        out[chunk, cell] = total
+# A lane adds up at most 128 values before they go into a longer sum, which limits the rounding of float32.
+SUM_ROWS, CURVE_SPAN = 16 * TILE_BYTES, 32 * REGISTER_BYTES
 
 
 @kernel
@@ -123,21 +60,21 @@ def evaluate(
 ) -> None:
     """Each target's predictions or, if `squared`, the sum of their squares."""
     while True:
-        first, stop = _claim_rows(counter, size, len(x))
+        first, stop = claim_rows(counter, size, len(x))
         if first >= stop:
             return
         for row in range(first, stop, lanes(table)):
-            start = _whole_tile(row, len(x), table)
-            _fill(x, start, layout, numbers, table)
+            place = whole_tile(row, len(x), table)
+            fill(x, place, layout, numbers, table)
             squares = zeros(table)
             for target in range(len(weights)):
-                prediction = _predict(layout.strips, weights, target, table)
+                prediction = predict(layout.strips, weights, target, table)
                 if squared:
                     squares = fma(prediction, prediction, squares)
                 else:
-                    write(out, target, start, prediction)
+                    write(out, target, place[0], prediction)
             if squared:
-                write(out, 0, start, squares)
+                write(out, 0, place[0], squares)
 
 
 @kernel
@@ -154,17 +91,17 @@ def design(
 ) -> None:
     root_slot = len(table) - 1
     while True:
-        first, stop = _claim_rows(counter, size, len(x))
+        first, stop = claim_rows(counter, size, len(x))
         if first >= stop:
             return
         for row in range(first, stop, lanes(table)):
-            start = _whole_tile(row, len(x), table)
-            _fill(x, start, layout, numbers, table)
-            _read_weights(root, start, 0, table, root_slot)
+            place = whole_tile(row, len(x), table)
+            fill(x, place, layout, numbers, table)
+            read_weights(root, place, 0, table, root_slot)
             scale = load(table, root_slot)
             for term in range(len(gains)):
                 product = load(table, layout.pairs[term, 0]) * load(table, layout.pairs[term, 1])
-                write(out, term, start, product * gains[term] * scale)
+                write(out, term, place[0], product * gains[term] * scale)
 
 
 @kernel
@@ -177,25 +114,43 @@ def gradient(
     weights: Array,
     huber: Array,
     out: Array,
+    figures: Array,
+    unscaled: tuple[Array, Array],
     size: int,
     counter: Array,
     table: Array,
     sums: Array,
 ) -> None:
-    strips = layout.strips
+    """Unless it is empty, `figures` takes in each chunk's lowest and highest inputs, and the sums of the
+    scaled targets and of their squares. `unscaled` has the centres and scales that change nothing.
+    """
+    strips, inputs = layout.strips, x.shape[1]
     target_slot, weight_slot = len(table) - 2, len(table) - 1
     while True:
-        first, stop = _claim_rows(counter, size, len(x))
+        first, stop = claim_rows(counter, size, len(x))
         if first >= stop:
             return
+        first_figure = first // size * figures.shape[1]
         for row in range(first, stop, lanes(table)):
-            start = _whole_tile(row, len(x), table)
-            _fill(x, start, layout, numbers, table)
-            _read_weights(weight, start, row - start, table, weight_slot)
+            place = whole_tile(row, len(x), table)
+            centers, scales = unscaled if len(figures) else (numbers.center, numbers.scale)
+            read_columns(x, place, centers, scales, table, layout.first_slots)
+            for column in range(inputs if len(figures) else 0):
+                slot, kind = layout.first_slots[column], table.dtype.type
+                value = load(table, slot)
+                keep_lowest(figures, first_figure + column, value)
+                keep_highest(figures, first_figure + inputs + column, value)
+                store(table, slot, (value - kind(numbers.center[column])) * kind(numbers.scale[column]))
+            expand(layout, numbers, table)
+            read_weights(weight, place, row - place[0], table, weight_slot)
             cell = 0
             for target in range(len(weights)):
-                _read_target(y, start, target, numbers, table, target_slot)
-                residual = _predict(strips, weights, target, table) - load(table, target_slot)
+                read_target(y, place, target, numbers, table, target_slot)
+                if len(figures):
+                    value, at = load(table, target_slot), first_figure + 2 * inputs + target
+                    accumulate(figures, at, value, load(table, weight_slot))
+                    accumulate(figures, at + len(weights), value, value * load(table, weight_slot))
+                residual = predict(strips, weights, target, table) - load(table, target_slot)
                 pull = residual
                 if len(huber):
                     pull = max(min(residual, huber[target]), -huber[target])
@@ -208,7 +163,9 @@ def gradient(
                     for inner in range(strips[strip, 1], strips[strip, 2]):
                         accumulate(sums, cell, scaled, load(table, inner))
                         cell += 1
-        _flush(sums, out, first // size)
+            if (row - first) % SUM_ROWS == SUM_ROWS - lanes(table):
+                flush(sums, out, first // size)
+        flush(sums, out, first // size)
 
 
 @kernel
@@ -225,44 +182,67 @@ def curve_gradient(
     sums: Array,
 ) -> None:
     while True:
-        first, stop = _claim_rows(counter, size, len(x))
+        first, stop = claim_rows(counter, size, len(x))
         if first >= stop:
             return
         for row in range(first, stop, CURVE_SPAN):
             end = min(row + CURVE_SPAN, stop)
             accumulate_curve(sums, (x, y, weight), scaling, row, end, numbers, figures, first // size)
-        _flush(sums, out, first // size)
+        flush(sums, out, first // size)
+
+
+@helper
+def _striped(stripes: Stripes, position: int) -> int:
+    return stripes.starts[position // stripes.length] + position % stripes.length
 
 
 @kernel
-def summarise(
+def products(
     x: Array,
     y: Array,
     weight: Array,
-    pivot: Array,
-    readers: tuple[tuple[Array, Array, Array], ...],
+    layout: Layout,
+    numbers: Numbers,
+    stripes: Stripes,
+    box: Array,
     out: Array,
     size: int,
     counter: Array,
     table: Array,
+    sums: Array,
 ) -> None:
-    """`out` is (chunks, 4 * columns, lanes): each lane keeps its own minimum, maximum and two sums."""
-    columns, weight_slot = len(pivot), len(table) - 1
-    (x_center, x_scale, x_slots), (y_center, y_scale, y_slots) = readers
+    """The products of terms and targets, as a triangle of blocks and without gains. `box` is scaled."""
+    pairs, weight_slot, first_slot = layout.pairs, layout.slots, layout.slots + 1
     while True:
-        first, stop = _claim_rows(counter, size, len(x))
+        first, stop = claim_rows(counter, size, len(stripes.starts) * stripes.length)
         if first >= stop:
             return
-        summary = out[first // size]
-        for row in range(first, stop, lanes(table)):
-            start = _whole_tile(row, len(x), table)
-            _read_weights(weight, start, row - start, table, weight_slot)
-            read_columns(x, start, x_center, x_scale, table, x_slots)
-            read_columns(y, start, y_center, y_scale, table, y_slots)
-            for column in range(columns):
-                value = load(table, column)
-                keep_lowest(summary, column, value)
-                keep_highest(summary, columns + column, value)
-                offset, weights = value - pivot[column], load(table, weight_slot)
-                accumulate(summary, 2 * columns + column, offset, weights)
-                accumulate(summary, 3 * columns + column, offset, offset * weights)
+        for position in range(first, stop, lanes(table)):
+            row = _striped(stripes, position)
+            place = whole_tile(row, len(x), table)[0], _striped(stripes, min(position + AHEAD, stop - 1))
+            read_columns(x, place, numbers.center, numbers.scale, table, layout.first_slots)
+            read_weights(weight, place, row - place[0], table, weight_slot)
+            scale = root(load(table, weight_slot)) if len(weight) else load(table, weight_slot)
+            for i in range(len(box)):
+                u, low, high = load(table, layout.powers[i, 0]), box[i, 0], box[i, 1]
+                scale = if_within(u, low, high, scale)
+                store(table, layout.powers[i, 0], max(min(u, high), low))  # or its powers might overflow
+            expand(layout, numbers, table)
+            for term in range(len(pairs)):
+                store(
+                    table,
+                    first_slot + term,
+                    load(table, pairs[term, 0]) * load(table, pairs[term, 1]) * scale,
+                )
+            for target in range(y.shape[1]):
+                slot = first_slot + len(pairs) + target
+                read_target(y, place, target, numbers, table, slot)
+                store(table, slot, load(table, slot) * scale)
+            cell = 0
+            for down in range(first_slot, len(table), BLOCK):
+                for across in range(first_slot, down + 1, BLOCK):
+                    accumulate_block(sums, cell, table, down, across)
+                    cell += BLOCK**2
+            if (position - first) % SUM_ROWS == SUM_ROWS - lanes(table):
+                flush(sums, out, first // size)
+        flush(sums, out, first // size)

@@ -1,0 +1,80 @@
+"""The compiled loops over raw values, which run before there is a model. They work as those in `tiles` do."""
+
+from polytorch.kernels.cpu.caching import kernel
+from polytorch.kernels.cpu.reading import read_columns
+from polytorch.kernels.cpu.runner import Array
+from polytorch.kernels.cpu.simd import (
+    accumulate,
+    if_within,
+    keep_highest,
+    keep_lowest,
+    lanes,
+    load,
+    write,
+    zeros,
+)
+from polytorch.kernels.cpu.steps import claim_rows, read_weights, whole_tile
+from polytorch.kernels.fence import Fence
+
+
+@kernel
+def summarise(
+    x: Array,
+    y: Array,
+    weight: Array,
+    pivot: Array,
+    readers: tuple[tuple[Array, Array, Array], ...],
+    out: Array,
+    size: int,
+    counter: Array,
+    table: Array,
+) -> None:
+    """`out` is (chunks, 4 * columns, lanes): each lane keeps its own minimum, maximum and two sums."""
+    columns, weight_slot = len(pivot), len(table) - 1
+    (x_center, x_scale, x_slots), (y_center, y_scale, y_slots) = readers
+    while True:
+        first, stop = claim_rows(counter, size, len(x))
+        if first >= stop:
+            return
+        summary = out[first // size]
+        for row in range(first, stop, lanes(table)):
+            place = whole_tile(row, len(x), table)
+            read_weights(weight, place, row - place[0], table, weight_slot)
+            read_columns(x, place, x_center, x_scale, table, x_slots)
+            read_columns(y, place, y_center, y_scale, table, y_slots)
+            for column in range(columns):
+                value = load(table, column)
+                keep_lowest(summary, column, value)
+                keep_highest(summary, columns + column, value)
+                offset, weights = value - pivot[column], load(table, weight_slot)
+                accumulate(summary, 2 * columns + column, offset, weights)
+                accumulate(summary, 3 * columns + column, offset, offset * weights)
+
+
+@kernel
+def outside(
+    x: Array,
+    reader: tuple[Array, Array, Array],
+    fence: Fence,
+    out: Array,
+    size: int,
+    counter: Array,
+    table: Array,
+) -> None:
+    centers, scales, slots = reader
+    ones_slot = len(table) - 1
+    while True:
+        first, stop = claim_rows(counter, size, len(x))
+        if first >= stop:
+            return
+        for row in range(first, stop, lanes(table)):
+            place = whole_tile(row, len(x), table)
+            read_columns(x, place, centers, scales, table, slots)
+            inside = load(table, ones_slot)
+            for column in range(x.shape[1]):
+                value, still = load(table, column), zeros(table)
+                for at in range(fence.starts[column], fence.starts[column + 1]):
+                    still = still + if_within(value, fence.low[at], fence.high[at], inside)
+                if fence.starts[column] < fence.starts[column + 1]:
+                    inside = still
+            write(out, 0, place[0], load(table, ones_slot) - inside)

@@ -1,0 +1,100 @@
+"""The steps that the compiled loops share. Each is inlined where it is used."""
+
+from typing import Any
+
+from numba.extending import register_jitable
+
+from polytorch.kernels.cpu.caching import OPTIONS
+from polytorch.kernels.cpu.layout import Layout, Numbers
+from polytorch.kernels.cpu.reading import read, read_columns
+from polytorch.kernels.cpu.runner import Array
+from polytorch.kernels.cpu.simd import claim, fma, lanes, load, store, zeros
+
+AHEAD = 256  # rows; any further, and several columns push one another out of the cache
+
+Place = tuple[int, int]  # where a tile starts, and where one that is to be prefetched does
+helper = register_jitable(**OPTIONS, forceinline=True)
+
+
+@helper
+def claim_rows(counter: Array, size: int, rows: int) -> tuple[int, int]:
+    first = claim(counter) * size
+    return first, first + size if first + size < rows else rows
+
+
+@helper
+def whole_tile(row: int, rows: int, table: Array) -> Place:
+    """Where the tile for `row` starts. The last one moves back over its neighbour, so none is partial."""
+    return row if row + lanes(table) <= rows else rows - lanes(table), row + AHEAD
+
+
+@helper
+def read_weights(weight: Array, place: Place, repeats: int, table: Array, slot: int) -> None:
+    """The tile's row weights, zero for repeated rows. With no weights the slot keeps its initial ones."""
+    if len(weight):
+        read(weight, place, 0, 0.0, 1.0, table, slot)
+    for lane in range(repeats):
+        table[slot, lane] = 0
+
+
+@helper
+def read_target(y: Array, place: Place, target: int, numbers: Numbers, table: Array, slot: int) -> None:
+    if y.shape[1]:
+        read(y, place, target, numbers.target_center[target], 1 / numbers.target_scale[target], table, slot)
+    else:
+        store(table, slot, zeros(table))
+
+
+@helper
+def fill(x: Array, place: Place, layout: Layout, numbers: Numbers, table: Array) -> None:
+    """Both halves' terms for one tile, without their gains."""
+    read_columns(x, place, numbers.center, numbers.scale, table, layout.first_slots)
+    expand(layout, numbers, table)
+
+
+@helper
+def expand(layout: Layout, numbers: Numbers, table: Array) -> None:
+    """The same, from the scaled inputs in the slots of their first powers."""
+    powers = layout.powers
+    for i in range(len(numbers.mixing) - 1, -1, -1):  # last first, as each needs the earlier ones unmixed
+        u = zeros(table)
+        for j in range(i + 1):
+            u = fma(load(table, powers[j, 0]), numbers.mixing[i, j], u)
+        store(table, powers[i, 0], u)
+    for i in range(len(powers)):
+        u = load(table, powers[i, 0])
+        previous, current = load(table, 0), u - numbers.shift[i, 0]
+        store(table, powers[i, 0], current)
+        for k in range(1, layout.limits[i]):
+            previous, current = (
+                current,
+                fma(u - numbers.shift[i, k], current, previous * -numbers.coupling[i, k]),
+            )
+            store(table, powers[i, k], current)
+    products = layout.products
+    for i in range(len(products)):
+        store(table, products[i, 0], load(table, products[i, 1]) * load(table, products[i, 2]))
+
+
+@helper
+def predict(strips: Array, weights: Array, target: int, table: Array) -> Any:
+    prediction = zeros(table)
+    cell = 0
+    for strip in range(len(strips)):
+        partial = zeros(table)
+        for inner in range(strips[strip, 1], strips[strip, 2]):
+            partial = fma(load(table, inner), weights[target, cell], partial)
+            cell += 1
+        prediction = fma(load(table, strips[strip, 0]), partial, prediction)
+    return prediction
+
+
+@helper
+def flush(sums: Array, out: Array, chunk: int) -> None:
+    """Add up each cell's lanes in float64, and clear them."""
+    for cell in range(len(sums)):
+        total = 0.0
+        for lane in range(sums.shape[1]):
+            total += sums[cell, lane]
+            sums[cell, lane] = 0
+        out[chunk, cell] += total
