@@ -20,7 +20,7 @@ from polytorch.kernels.terms import count_terms, refuse_too_large
 from polytorch.model.planning import asked_limits, carried_terms, fit_basis
 from polytorch.model.polynomial import Polynomial
 from polytorch.settings import FitSettings
-from polytorch.solvers.objective import takes_stripes
+from polytorch.solvers.excerpts import takes_stripes
 from polytorch.solvers.preconditioner import all_rows_limit
 from polytorch.solvers.problem import Problem
 
@@ -93,7 +93,7 @@ class Job:
         refuse_too_large(limits, max(limits), settings.interactions)
         terms = count_terms(limits, max(limits), settings.interactions)
         device = choose_device(settings.device, source.device, source.span * terms)
-        kernels = choose_kernels(device, source.span, terms)
+        kernels = choose_kernels(device, source.span, terms, len(source.schema.targets))
         data = Dataset.of(source, device, workers, progress)
         small = source.span * (1 - settings.validation) <= all_rows_limit(terms)
         kept = kernels is Kernels and source.span * (terms + len(source.schema.targets)) <= KEPT_VALUES
@@ -138,7 +138,11 @@ class Job:
                     "the model's scaling left out powers that these data can carry; call fit_scaling on them"
                 )
             return Problem(data, survey, self.coverage, model.basis(data.device), settings)
-        terms, scales = fit_basis(settings, survey, self.coverage, settings.seed, settings.loss == "huber")
+        steered = settings.precondition == "auto" and settings.precision != "float32"
+        lean = steered and self.kernels is Kernels and survey.sample.stands_for is None and model is None
+        terms, scales = fit_basis(
+            settings, survey, self.coverage, settings.seed, settings.loss == "huber", lean
+        )
         if model is not None:
             model.install(terms, scales, self.source.schema.flat)
         return Problem(

@@ -120,9 +120,11 @@ def _leave_one_out(objective: Objective, rows: Rows, prefixes: Prefixes) -> tupl
 class _Without(Objective):
     """The objective less some rows. Taking their sums away spares a copy of all the others."""
 
+    needs_sample = True
+
     def __init__(self, problem: Problem, kernels: Kernels, held_out: Rows) -> None:
         super().__init__(problem, kernels)
-        self.held_out, self.striped = held_out, False  # the lower degrees need the preconditioner's rows
+        self.held_out = held_out
 
     def on_all(self, weights: Nimble, dtype: torch.dtype = torch.float64, targeted: bool = True) -> Slope:
         rows = self.held_out if targeted else self.held_out.untargeted()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polytorch.data.workers import Workers
-from polytorch.host import CPU, Nimble, filled, nimble, to_device
+from polytorch.host import CPU, Array, Nimble, as_array, filled, nimble, to_device
 from polytorch.kernels.rows import Rows, positions, take
 
 REMEMBERED_ROWS = 65_536
@@ -47,6 +47,13 @@ class Sample:
             counts = take(self.stands_for, index).mul_(len(self) / size)
         return Sample(self.rows.take(index), counts)
 
+    def thinned_besides(self, certain: Nimble, size: int, seed: int | np.random.Generator) -> "Sample":
+        """`even_besides`, of a sample that is every row."""
+        index, counts = (
+            to_device(each, self.rows.x.device) for each in even_besides(as_array(certain), size, seed)
+        )
+        return Sample(self.rows.take(index), counts)
+
     @staticmethod
     def join(parts: Sequence["Sample"]) -> "Sample":
         if len(parts) == 1:
@@ -60,6 +67,18 @@ class Sample:
 def even_positions(rows: int, size: int, seed: int | np.random.Generator) -> NDArray[np.int64]:
     """One random position from each of `size` equal stretches, which suits sorted and periodic rows alike."""
     return (_remembered if isinstance(seed, int) and size <= REMEMBERED_ROWS else _draw)(rows, size, seed)
+
+
+def even_besides(
+    certain: NDArray[Any], size: int, seed: int | np.random.Generator
+) -> tuple[NDArray[Any], Array]:
+    """At most `size` positions, with what each stands for: all in the mask, and an even draw of the rest."""
+    (taken,) = certain.nonzero()
+    drawn = even_positions(len(certain), size - len(taken), seed)
+    index = np.concatenate([taken, drawn[~certain[drawn]]])
+    counts = np.full(len(index), len(certain) / len(drawn))
+    counts[: len(taken)] = 1
+    return index, counts
 
 
 def _draw(rows: int, size: int, seed: int | np.random.Generator) -> NDArray[np.int64]:

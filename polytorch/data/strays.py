@@ -16,8 +16,7 @@ from polytorch.kernels.fence import Fence
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import positions
 
-ALL_ROWS = 10_000  # past this, a preconditioner may see only a quarter of the rows
-ROUGH_ROWS = 4_096  # up to here no sample misses a row
+ROUGH_ROWS = 4_096
 GLIMPSE_ROWS = 512  # of those, for a first look at each input
 STRAY_ROWS, STRAY_SHARE, STRAY_VALUES = 8_192, 1 / 512, 2**20
 SCAN_VALUES = 2**19
@@ -42,6 +41,7 @@ class Coverage:
     unit: Array  # the same, but there the deviation, so that the furthest rows stand out
     box: Array  # (2, inputs): the floor and the ceiling, beyond which a value strays
     levels: dict[int, Array]  # the distinct values of the inputs that have no more of them than asked
+    unsplit: bool = False  # there are strays, but `bulk` is every row, so they have been left in it
 
     def whole(self) -> Sample:
         return self.bulk if self.strays is None else Sample.join([self.bulk, self.strays])
@@ -55,11 +55,14 @@ class Coverage:
         return ((x - to_device(self.median, x.device)).abs_() / to_device(unit, x.device)).amax(1)
 
     def sample(self, size: int, seed: int | np.random.Generator) -> Sample:
-        """At most `size` rows. Strays take up to a quarter of them."""
-        if self.strays is None and len(self.rough) <= size <= ROUGH_ROWS:
-            return self.rough
+        """At most `size` rows, of which strays take up to a quarter. Unsplit ones all come on top."""
+        if self.unsplit:
+            if self.levels or len(self.bulk) <= 3 * size:
+                return self.bulk
+            outside = Kernels.outside(self.bulk.rows.x, Fence.around(self.box))
+            return self.bulk.thinned_besides(outside, min(size + int(outside.sum()), len(outside)), seed)
         if self.strays is None:
-            return self.bulk.thinned(size, seed)
+            return self.rough if len(self.rough) == size else self.bulk.thinned(size, seed)
         strays, random = self.strays, np.random.default_rng(seed)
         if len(strays) > size // 4:
             sampler = PrioritySampler(size // 4, strays.rows[:0], int(random.integers(2**63)))
@@ -70,32 +73,42 @@ class Coverage:
 
 def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverage:
     """Find the strays, and the inputs with at most `degree` distinct values. Plain data need no pass."""
-    sample, inputs = part.survey.sample, part.survey.inputs
-    rows = part.survey.rows
-    size = rows if rows <= ROUGH_ROWS else min(max(rows, ALL_ROWS) // 4, ROUGH_ROWS)
-    x = as_array((rough := sample.thinned(size, seed)).rows.x)
-    some = x if len(x) <= 2 * GLIMPSE_ROWS else x.take(even_positions(len(x), GLIMPSE_ROWS, seed + 1), 0)
-    glimpse = np.array(some.T, np.float64, order="C")
-    glimpse.sort()
-    count = glimpse.shape[1]
-    central, median = glimpse[:, [count // 20, -1 - count // 20]].T, glimpse[:, count // 2].copy()
-    steps = (glimpse[:, 1:] != glimpse[:, :-1]).sum(1).tolist()
-    known = {
-        column: np.unique(x[:, column]).astype(float) for column, each in enumerate(steps) if each < degree
-    }
-    known = {column: values for column, values in known.items() if len(values) <= degree}
+    survey, sample, inputs = part.survey, part.survey.sample, part.survey.inputs
+    at_hand = sample.stands_for is None and kernels is Kernels  # so few rows that a scan would spare nothing
+    rough = (
+        sample
+        if len(sample) <= 2 * GLIMPSE_ROWS
+        else sample.thinned(GLIMPSE_ROWS if at_hand else ROUGH_ROWS, seed)
+    )
+    x = as_array(rough.rows.x)
+    central, median, coarse = _glimpse(x, degree, seed)
+    seen = as_array(sample.rows.x) if at_hand and coarse else x
+    levels = {column: np.unique(seen[:, column]).astype(float) for column in coarse}
+    levels = {column: values for column, values in levels.items() if len(values) <= degree}
     width = unit = central[1] - central[0]
     if not width.all():
         width, unit = (
             np.where(width > 0, width, np.where(spread > 0, spread, 1))
             for spread in (inputs.high - inputs.low, inputs.deviation)
         )
-    long = rows >= LONG_ROWS and degree
-    box = _box_for_degree(part.survey, x, central, median, degree) if long else _box(central, REACH)
-    plain = Coverage(sample, None, rough, median, width, unit, box, known)
-    if len(rough) == rows or (not known and plain.spans(inputs.low, inputs.high)):
+    long = degree == 1 or (survey.rows >= LONG_ROWS and degree)
+    box = _box_for_degree(survey, x, central, median, degree) if long else _box(central, REACH)
+    plain = Coverage(sample, None, rough, median, width, unit, box, levels)
+    if len(rough) == survey.rows or (
+        not (coarse if at_hand else levels) and plain.spans(inputs.low, inputs.high)
+    ):
         return plain
-    return _with_strays(part, kernels, plain, degree, seed)
+    return replace(plain, unsplit=True) if at_hand else _with_strays(part, kernels, plain, degree, seed)
+
+
+def _glimpse(x: NDArray[Any], degree: int, seed: int) -> tuple[Array, Array, list[int]]:
+    """The ends of the central values, (2, inputs); the medians; and the inputs that show few levels."""
+    some = x if len(x) <= 2 * GLIMPSE_ROWS else x.take(even_positions(len(x), GLIMPSE_ROWS, seed + 1), 0)
+    values, count = np.array(some.T, np.float64, order="C"), len(some)
+    values.sort()
+    figures = values.T.take([count // 20, -1 - count // 20, count // 2], 0)
+    steps = (values[:, 1:] != values[:, :-1]).sum(1).tolist()
+    return figures[:2], figures[2], [column for column, each in enumerate(steps) if each < degree]
 
 
 def _box(central: Array, reach: float) -> Array:

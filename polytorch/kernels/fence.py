@@ -26,6 +26,11 @@ class Fence(NamedTuple):
         low, high = np.ascontiguousarray(np.hstack(intervals))
         return cls(low, high, np.cumsum([0, *(each.shape[1] for each in intervals)]))
 
+    @classmethod
+    def around(cls, box: Array) -> "Fence":
+        """From (2, inputs)."""
+        return cls(box[0], box[1], np.arange(box.shape[1] + 1))
+
 
 class Stripes(NamedTuple):
     """Runs of consecutive rows. They are read as fast as a pass, where single rows each wait on memory."""

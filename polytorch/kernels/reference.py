@@ -175,7 +175,7 @@ class Kernels:
                 to_device((stripes.starts[:, None] + np.arange(stripes.length)).ravel(), rows.x.device)
             )
         if box is not None:
-            rows = rows.where(~self.outside(rows.x, Fence.of(list(box.T[..., None]))))
+            rows = rows.where(~self.outside(rows.x, Fence.around(box)))
         columns = torch.cat(
             [self.basis.features(rows.x, dtype).double(), self.basis.scaled_targets(rows.y).T]
         )

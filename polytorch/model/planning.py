@@ -32,7 +32,14 @@ def carried_terms(settings: ModelSettings, inputs: int, coverage: Coverage) -> T
 
 
 def fit_basis(
-    settings: ModelSettings, survey: Survey, coverage: Coverage, seed: int = 0, robust: bool = False
+    settings: ModelSettings,
+    survey: Survey,
+    coverage: Coverage,
+    seed: int = 0,
+    robust: bool = False,
+    lean: bool = False,
 ) -> tuple[Terms, Scales]:
     terms = carried_terms(settings, len(coverage.median), coverage)
-    return terms, fit_scales(settings.scaling, terms, survey, coverage, settings.intercept, robust, seed)
+    return terms, fit_scales(
+        settings.scaling, terms, survey, coverage, settings.intercept, robust, seed, lean
+    )

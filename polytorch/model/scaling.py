@@ -24,6 +24,8 @@ WHITEN_ABOVE = 1.5  # the condition number of the standardised inputs
 # Of the part of an input that the earlier ones do not explain:
 DEPENDENT_BELOW, FREE_ABOVE = 1e-9, 0.1
 FEW_ROWS = 30
+ROWS_PER_INPUT = 40
+MILD_GROWTH = 1e5  # of the highest power, from the central rows to the furthest
 ORTHONORMAL_WITHIN = 1e-8
 
 
@@ -33,9 +35,19 @@ def power_scales(terms: Terms, center: Array, scale: Array, targets: int) -> Sca
 
 
 def fit_scales(
-    kind: Scaling, terms: Terms, survey: Survey, coverage: Coverage, intercept: bool, robust: bool, seed: int
+    kind: Scaling,
+    terms: Terms,
+    survey: Survey,
+    coverage: Coverage,
+    intercept: bool,
+    robust: bool,
+    seed: int,
+    lean: bool,
 ) -> Scales:
-    """The scales, on the host. The sums over the sample that decide them are taken on its device."""
+    """The scales, on the host. The sums over the sample that decide them are taken on its device.
+
+    `lean` says that a preconditioner in float64 follows, which mends a low degree's features at less cost.
+    """
     if kind == "none":
         return power_scales(terms, np.zeros(terms.inputs), np.ones(terms.inputs), len(survey.targets.mean))
     target_center, spread = target_figures(survey, intercept, robust)
@@ -45,15 +57,19 @@ def fit_scales(
 
     # The median and a power of two leave the bulk of the values unrounded, whatever the outliers.
     center, scale = coverage.median.copy(), np.ldexp(0.5, np.frexp(1 / deviation)[1])
-    even = coverage.strays is None and survey.sample.rows.weight is None  # or else a few rows count for most
-    few = max(ROUGH_ROWS, 40 * terms.inputs) * (1 if even else 8)
-    u, weight = _standardised(coverage.sample(few, seed), center, scale)
-    mixing = _whitening(u, weight, terms)
-    if terms.degree == max(terms.limits) == 1:
+    straight = terms.degree == max(terms.limits) == 1
+    mixing = np.empty((0, 0))
+    for sample, last in () if lean and straight else _samples(terms, survey, coverage, seed, lean):
+        u, weight = _standardised(sample, center, scale)
+        if (found := _whitening(u, weight, terms, last)) is not None:
+            mixing = found
+            break
+    if straight:
         return _scales(center, scale, mixing, *_straight(survey, center, scale, mixing), *targets)
+    many = not lean and len(terms) > max(FEW_TERMS, SMALL_WORK / survey.rows)
     if mixing.size:
         u = beside(u, mixing) @ u
-    elif len(terms) > max(FEW_TERMS, SMALL_WORK / survey.rows) and len(weight) < len(coverage.bulk):
+    elif many and len(weight) < len(coverage.bulk):
         # Descent may get no other preconditioner, and then more rows here save passes.
         u, weight = _standardised(coverage.sample(2 * SAMPLE_ROWS, seed), center, scale)
     return _scales(center, scale, mixing, *_recurrence(u, weight, terms.limits), *targets)
@@ -68,6 +84,23 @@ def target_figures(survey: Survey, intercept: bool, robust: bool) -> tuple[Array
         center, typical = to_host(median, (y - median).abs_().median(0).values)
         spread = np.where(typical > 0, typical, spread)
     return (center, spread) if intercept else (np.zeros_like(center), np.hypot(spread, center))
+
+
+def _samples(
+    terms: Terms, survey: Survey, coverage: Coverage, seed: int, lean: bool
+) -> Iterator[tuple[Sample, bool]]:
+    """The rows to scale by, and whether they are the last resort."""
+    even = coverage.strays is None and survey.sample.rows.weight is None  # or else a few rows count for most
+    if (
+        lean
+        and even
+        and not coverage.levels
+        and ROWS_PER_INPUT * terms.inputs <= len(coverage.rough) < survey.rows
+    ):
+        reach = 2 * ((survey.inputs.high - survey.inputs.low) / coverage.unit).max()
+        if reach**terms.degree <= MILD_GROWTH:
+            yield coverage.rough, False
+    yield coverage.sample(max(ROUGH_ROWS, ROWS_PER_INPUT * terms.inputs) * (1 if even else 8), seed), True
 
 
 def _scales(*values: Array) -> Scales:
@@ -90,10 +123,11 @@ def _positive(deviation: Array) -> Array:
     return deviation + (deviation == 0)
 
 
-def _whitening(u: Any, weight: Any, terms: Terms) -> Array:
+def _whitening(u: Any, weight: Any, terms: Terms, thorough: bool) -> Array | None:
     """A triangular map that decorrelates the inputs, or an empty one where they are nearly so already.
 
     Only inputs that may reach the full degree, in any combination, can mix without changing the model.
+    Nearly dependent ones give None unless `thorough`, as only many rows can tell which of them are free.
     """
     mixable = [column for column, limit in enumerate(terms.limits) if limit == terms.degree]
     restricted = (terms.interactions or terms.degree) < min(terms.degree, terms.inputs)
@@ -109,9 +143,11 @@ def _whitening(u: Any, weight: Any, terms: Terms) -> Array:
         return np.empty((0, 0))
     if lowest > FREE_ABOVE**2:
         columns, upper = np.array(mixable), np.linalg.cholesky(covariance).T
-    else:
+    elif thorough:
         free, upper = _free_inputs(centred, deviation)
         columns = np.array(mixable)[free]
+    else:
+        return None
     mixing = np.eye(len(u))
     mixing[columns[:, None], columns] = np.linalg.inv(upper).T
     return mixing

@@ -42,7 +42,7 @@ class Conjugate:
         self._settings, self._monitor = settings, monitor
         self._tolerance, self._steered = settings.target_gap, settings.precondition == "auto"
         self._builder = Preconditioning(objective, seed)
-        self.preconditioner = (self._steered and self._builder.striped()) or self._builder.first()
+        self.preconditioner = self._builder.quickest() if self._steered else self._builder.first()
         self._redraws = MAX_REDRAWS if self._steered and not self.preconditioner.exact else 0
         self._precision = Precision(objective, self.preconditioner, self._tolerance)
         self._epochs = 0
@@ -113,8 +113,8 @@ class Conjugate:
     def _warm_up(self, weights: Nimble, gauge: Gauge) -> Nimble:
         """Steps on a sample, until its own noise is all that is left, and then one on a share of the rows."""
         problem, objective, preconditioner = self._problem, self._objective, self.preconditioner
-        if preconditioner.products is not None:
-            slope_at = partial(objective.on_products, preconditioner.products)
+        if preconditioner.excerpt is not None:
+            slope_at = partial(preconditioner.excerpt.slope, problem)
             return self._on_sample(slope_at, preconditioner.rows, weights, gauge)
         sample = preconditioner.sample or problem.coverage.whole()
         rows = without_huge_outliers(problem, sample.weighted) if problem.robust else sample.weighted

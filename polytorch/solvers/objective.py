@@ -6,17 +6,13 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.data.dataset import Dataset
 from polytorch.data.guessing import WrongGuess, confirmed
 from polytorch.data.passes import whole_pass
-from polytorch.data.strays import LONG_ROWS
-from polytorch.host import Array, Nimble, as_array, dots, nimble, to_device
+from polytorch.host import Nimble, nimble, to_device
 from polytorch.kernels.expanded import Expanded
-from polytorch.kernels.fence import Stripes
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.factor import Factor, Spectral, cholesky, chunk_rows, triangle
@@ -25,14 +21,6 @@ from polytorch.solvers.problem import Problem
 from polytorch.solvers.products import gram, gram_rows
 
 FUSED_TERMS = 16  # with so few, a compiled gradient for each is quicker than writing the design out
-# The products of this many terms and targets on a quarter of the rows cost about as much as a pass.
-STRIPED_COLUMNS = 72
-
-
-def takes_stripes(data: Dataset, kernels: type[Kernels], terms: int) -> bool:
-    """Fewer rows would make too few stripes to follow an input that is sorted."""
-    few = terms + len(data.source.schema.targets) <= STRIPED_COLUMNS
-    return kernels.fused and few and data.whole() is not None and data.source.span >= LONG_ROWS
 
 
 class Slope(NamedTuple):
@@ -43,6 +31,8 @@ class Slope(NamedTuple):
 class Objective:
     """Weights are free ones, as `nimble` gives them."""
 
+    needs_sample = False  # the preconditioner's rows have a later use, so an excerpt will not do
+
     def __init__(self, problem: Problem, kernels: Kernels, precision: str = "auto") -> None:
         self.problem, self.kernels = problem, kernels
         # Only compiled kernels gain enough from float32 to take it unasked, for steps far from the optimum.
@@ -51,9 +41,6 @@ class Objective:
         self.rough_dtype = torch.float32 if single else torch.float64
         self.final_dtype = torch.float64 if mixed else self.rough_dtype
         self.huber: Tensor | None = None  # the threshold, once there is one
-        self.striped = not problem.robust and takes_stripes(
-            problem.data, type(kernels), len(problem.basis.terms)
-        )
         rows = problem.data.whole()
         self.kept = kernels.expand(rows).parts() if rows is not None and kernels.keep(rows) else []
 
@@ -105,30 +92,6 @@ class Objective:
             return self._on_expanded([self.kernels.expand(rows)], weights, None)
         return self.slope(nimble(self.kernels.gradient(rows, self._model(weights), dtype)), weights)
 
-    def products(self, stripes: Stripes, dtype: torch.dtype) -> Array:
-        """`Kernels.products` on all rows, estimated from the strays and from the stripes' other rows."""
-        data, coverage = self.problem.data, self.problem.coverage
-        rows, strays = data.read(0, data.source.span), coverage.strays
-        data.rows_read += stripes.rows + len(strays or ())
-        box = None if strays is None else coverage.box
-        products = as_array(self.kernels.products(rows, dtype, stripes, box)) * (len(rows) / stripes.rows)
-        return (
-            products if strays is None else products + as_array(self.kernels.products(strays.weighted, dtype))
-        )
-
-    def on_products(self, products: Array, weights: Array) -> Slope:
-        """`on_sample`, for the rows behind these products."""
-        mixture = np.concatenate([self.problem.expand(weights), -np.eye(self.problem.targets)])
-        sums = products @ mixture
-        gradient = self.problem.contract(sums[: -self.problem.targets])
-        return Slope(self.problem.penalised(gradient, weights), abs(dots(mixture.T, sums.T)))
-
-    def gram_in(self, products: Array) -> Tensor:
-        """`gram`, likewise."""
-        problem, terms = self.problem, len(self.problem.basis.terms)
-        total = problem.contract(problem.contract(products[:terms, :terms]).T)
-        return self._penalised(torch.from_numpy(total.copy()))
-
     def curvature(self, rows: Rows, directions: Nimble, dtype: torch.dtype = torch.float64) -> Slope:
         """`on_sample` as if every scaled target were zero, for any number of columns."""
         return self.on_sample(rows.untargeted(), directions, dtype)
@@ -146,7 +109,7 @@ class Objective:
         if problem.size <= FUSED_TERMS and type(self.kernels) is not Kernels:
             columns = torch.eye(problem.size, dtype=torch.float64, device=problem.device)
             return to_device(self.curvature(rows, nimble(columns), dtype).gradient, problem.device).to(dtype)
-        return self._penalised(
+        return problem.with_penalty(
             gram(self._chunks(rows, gram_rows), design, problem.size, dtype, problem.device)
         )
 
@@ -167,10 +130,6 @@ class Objective:
             more_gradient, more_loss = part.sums(model, limit)
             gradient, loss = gradient + more_gradient, loss + more_loss
         return Slope(problem.penalised(problem.contract(gradient), weights), loss)
-
-    def _penalised(self, gram: Tensor) -> Tensor:
-        penalty = self.problem.penalty
-        return gram if penalty is None else gram.add_(penalty @ penalty.T)
 
     def _model(self, weights: Nimble) -> Tensor:
         """The weights as the kernels take them."""

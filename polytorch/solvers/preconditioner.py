@@ -18,23 +18,22 @@ from torch import Tensor
 from polytorch.data.guessing import WrongGuess
 from polytorch.data.passes import whole_pass
 from polytorch.data.sampling import PrioritySampler, Sample
-from polytorch.data.strays import ALL_ROWS
-from polytorch.host import Array, library, nimble
+from polytorch.host import library, nimble
 from polytorch.kernels.basis import standardise
-from polytorch.kernels.fence import Stripes
 from polytorch.kernels.reference import Kernels, without_tf32
 from polytorch.kernels.rows import Rows
 from polytorch.model.scaling import FEW_TERMS
 from polytorch.solvers.directions import conjugate_points
+from polytorch.solvers.excerpts import Excerpt, excerpts, longest
 from polytorch.solvers.factor import Factor, Identity, cholesky, refuse_unfactorable
 from polytorch.solvers.objective import Objective
 from polytorch.solvers.problem import Problem
 from polytorch.solvers.trial import Float32Error, try_float32
 
+ALL_ROWS = 10_000  # past this, a preconditioner may see only a quarter of the rows
 MANY_TERMS = 500
 SKETCHES = 4  # random weights per estimate of the leverages
 MAX_SCANS = 5
-ENOUGH_STRIPED = 100_000  # rows to a term, after which more seldom save a pass
 SCAN_ROWS = 2**18
 FEW_COUNTS = 5  # a bound this tight is not worth improving
 FEW_COUNTS_IF_KEPT = 32  # where one more pass costs less than the attempt
@@ -48,8 +47,8 @@ class Preconditioner:
     factor: Factor
     slack: float  # the loss is at most slack · gᵀMg above the optimum
     rows: int = 0  # that it was built from
-    sample: Sample | None = None  # those rows, unless they were stripes
-    products: Array | None = None  # of the stripes
+    sample: Sample | None = None  # those rows, unless they were an excerpt
+    excerpt: Excerpt | None = None
     complete: bool = True  # false if the data may have directions that the factor lacks
     float32_error: Float32Error | None = None  # if that has been tried
 
@@ -85,33 +84,35 @@ class Preconditioning:
             return self._from(problem.survey.sample)
         if (lowest := self._probe()) is not None:
             return Preconditioner(self.identity, PROBE_MARGIN / lowest)
-        if problem.size > MANY_TERMS:  # a factor costs many passes, so spend one on choosing its rows
+        if problem.coverage.unsplit:
+            bulk = problem.coverage.bulk
+            long = longest(nimble(self._objective.kernels.design(bulk.rows)), self._size // 2)
+            built = self._from(bulk.thinned_besides(long, self._size, self._seed))
+        elif problem.size > MANY_TERMS:  # a factor costs many passes, so spend one on choosing its rows
             built = self._from(self._scan(self._guessed_leverage())[1])
         else:
             built = self._from(problem.coverage.sample(self._size, self._seed))
         return self._completed(built)
 
-    def striped(self) -> Preconditioner | None:
-        """With few terms, a whole quarter of the rows costs less than the passes that it saves."""
-        problem, objective, strays = self._problem, self._objective, self._problem.coverage.strays
-        if not objective.striped:
-            return None
-        share = min(max(ENOUGH_STRIPED * problem.size / problem.survey.rows, 1 / 8), 1 / 4)
-        stripes = Stripes.across(problem.survey.rows, share - len(strays or ()) / problem.survey.rows)
-        for dtype in dict.fromkeys([objective.rough_dtype, torch.float64]):
-            products = objective.products(stripes, dtype)
-            if (factor := cholesky(objective.gram_in(products).to(dtype), 1e-3)) is None:
+    def quickest(self) -> Preconditioner:
+        """`first`, or one from an excerpt where that is well enough conditioned."""
+        problem, objective = self._problem, self._objective
+        if self.takes_all_rows or problem.robust or objective.needs_sample:
+            return self.first()
+        for excerpt in excerpts(objective, self._size, self._seed):
+            if (factor := cholesky(excerpt.gram(problem), 1e-3)) is None:
                 continue
             error = try_float32(objective, factor)
-            if dtype == torch.float64 or error.worst <= FACTOR_SLACK:
-                slack = problem.survey.rows / stripes.rows + (
-                    self._overstatement(factor, strays) if strays else 0
+            if excerpt.dtype == torch.float64 or error.worst <= FACTOR_SLACK:
+                most = excerpt.stands_for + (
+                    self._overstatement(factor, excerpt.strays) if excerpt.strays else 0
                 )
-                rows = stripes.rows + len(strays or ())
-                return Preconditioner(factor, (1 + FACTOR_SLACK) * slack, rows, None, products, True, error)
+                return Preconditioner(
+                    factor, (1 + FACTOR_SLACK) * most, excerpt.rows, None, excerpt, True, error
+                )
         if problem.survey.guessed:
             raise WrongGuess
-        return None
+        return self.first()
 
     def redrawn(self, current: Preconditioner) -> Preconditioner:
         """A better one, from rows drawn by their leverage under `current`."""
@@ -133,7 +134,11 @@ class Preconditioning:
         problem, objective = self._problem, self._objective
         size = max(10 * problem.size, 4096)
         cheaper_to_factor = problem.size <= MANY_TERMS and problem.survey.rows < 16 * size
-        unlikely = problem.coverage.strays is not None or problem.basis.scales.mixing.numel()
+        unlikely = (
+            problem.coverage.strays is not None
+            or problem.coverage.unsplit
+            or problem.basis.scales.mixing.numel()
+        )
         if problem.size <= FEW_TERMS or cheaper_to_factor or unlikely:
             return None
         sample = problem.coverage.sample(size, self._random).weighted

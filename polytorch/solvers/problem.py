@@ -120,6 +120,10 @@ class Problem:
         """Half the objective's gradient, from half that of the summed loss."""
         return gradient if self.penalty is None else gradient + self.penalty_gradient(free)
 
+    def with_penalty(self, gram: Tensor) -> Tensor:
+        """Adds its curvature to AᵀA, in place."""
+        return gram if self.penalty is None else gram.add_(self.penalty @ self.penalty.T)
+
     def penalty_gradient(self, free: Values) -> Values | float:
         if self.penalty is None:
             return 0.0

@@ -36,7 +36,7 @@ def gram(
     """(size, size). `design` makes a chunk of each batch."""
     if device == CPU and size < LARGE_TERMS:
         sums = np.zeros((size, size), f"f{dtype.itemsize}")
-        for part in in_parallel(lambda rows: _square(design(rows).numpy()), batches):
+        for part in in_parallel(lambda rows: square(design(rows).numpy()), batches):
             sums += part
         return torch.from_numpy(sums)
     total = filled((size, size), 0, device, dtype)
@@ -48,7 +48,7 @@ def gram(
     return total
 
 
-def _square(chunk: Array) -> Array:
+def square(chunk: Array) -> Array:
     """NumPy computes only one triangle; torch cannot. `matmul` keeps the GIL where the result is small."""
     terms, rows = chunk.shape
     if terms > NARROW_TERMS:
@@ -58,10 +58,10 @@ def _square(chunk: Array) -> Array:
         return chunk.copy() @ chunk.T
     whole = rows - rows % STRETCH_ROWS
     stretches, rest = chunk[:, :whole].reshape(terms, -1, STRETCH_ROWS).swapaxes(0, 1), chunk[:, whole:]
-    square = rest @ rest.T
-    square[:-1] += (stretches[:, :-1] @ stretches.mT).sum(0)
-    square[-1], square[-1, -1] = square[:, -1], np.dot(chunk[-1], chunk[-1])
-    return square
+    total = rest @ rest.T
+    total[:-1] += (stretches[:, :-1] @ stretches.mT).sum(0)
+    total[-1], total[-1, -1] = total[:, -1], np.dot(chunk[-1], chunk[-1])
+    return total
 
 
 def _by_blocks(batches: Iterator[Rows], design: Callable[[Rows], Tensor], total: Array) -> None:

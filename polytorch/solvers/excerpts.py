@@ -1,0 +1,99 @@
+"""Products of the features and the targets over part of the rows, taken where those rows lie.
+
+They give descent its start and its preconditioner, and spare it the copy that a sample would be.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from polytorch.data.dataset import Dataset
+from polytorch.data.sampling import Sample, even_besides, even_positions
+from polytorch.data.strays import LONG_ROWS
+from polytorch.host import CPU, Array, Nimble, as_array, dots, library
+from polytorch.kernels.fence import Stripes
+from polytorch.kernels.reference import Kernels
+from polytorch.solvers.objective import Objective, Slope
+from polytorch.solvers.problem import Problem
+from polytorch.solvers.products import square
+
+STRIPED_COLUMNS = 72  # terms and targets, whose products on a quarter of the rows cost about a pass
+ENOUGH_STRIPED = 100_000  # rows to a term, after which more seldom save a pass
+
+
+class Excerpt(NamedTuple):
+    products: Array  # an estimate of `Kernels.products` on all rows
+    dtype: torch.dtype  # that they were taken in
+    rows: int
+    stands_for: float  # the most rows that one stands for, strays aside
+    strays: Sample | None = None
+
+    def gram(self, problem: Problem) -> torch.Tensor:
+        """AᵀA, with the penalty."""
+        terms = len(problem.basis.terms)
+        total = problem.contract(problem.contract(self.products[:terms, :terms]).T)
+        return problem.with_penalty(torch.from_numpy(total.copy())).to(self.dtype)
+
+    def slope(self, problem: Problem, weights: Array) -> Slope:
+        mixture = np.concatenate([problem.expand(weights), -np.eye(problem.targets)])
+        sums = self.products @ mixture
+        gradient = problem.contract(sums[: -problem.targets])
+        return Slope(problem.penalised(gradient, weights), abs(dots(mixture.T, sums.T)))
+
+
+def takes_stripes(data: Dataset, kernels: type[Kernels], terms: int) -> bool:
+    """Fewer rows would make too few stripes to follow an input that is sorted."""
+    few = terms + len(data.source.schema.targets) <= STRIPED_COLUMNS
+    return kernels.fused and few and data.source.span >= LONG_ROWS and data.whole() is not None
+
+
+def excerpts(objective: Objective, size: int, seed: int | np.random.Generator) -> Iterator[Excerpt]:
+    """The cheapest first, if there are any. `size` is that of one from kept features."""
+    problem, few_targets = objective.problem, objective.problem.targets <= STRIPED_COLUMNS
+    if takes_stripes(problem.data, type(objective.kernels), len(problem.basis.terms)):
+        for dtype in dict.fromkeys([objective.rough_dtype, torch.float64]):
+            yield _from_stripes(objective, dtype)
+    elif objective.kept and problem.device == CPU and few_targets and objective.rough_dtype == torch.float64:
+        yield _from_kept(objective, size, seed)
+
+
+def longest(design: Nimble, most: int) -> Nimble:
+    """A mask of at most this many rows whose features, (terms, rows), are much longer than the average."""
+    xp = library(design)
+    lengths = xp.einsum("ij,ij->j", design, design)
+    cut = 2 * lengths.sum() / len(lengths)
+    while xp.count_nonzero(long := lengths > cut) > most:
+        cut *= 2
+    return long
+
+
+def _from_stripes(objective: Objective, dtype: torch.dtype) -> Excerpt:
+    problem, kernels, strays = objective.problem, objective.kernels, objective.problem.coverage.strays
+    rows, apart = problem.data.read(0, problem.survey.rows), len(strays or ())
+    share = min(max(ENOUGH_STRIPED * problem.size / len(rows), 1 / 8), 1 / 4)
+    stripes = Stripes.across(len(rows), share - apart / len(rows))
+    problem.data.rows_read += stripes.rows + apart
+    box = None if strays is None else problem.coverage.box
+    products = as_array(kernels.products(rows, dtype, stripes, box)) * (
+        stands_for := len(rows) / stripes.rows
+    )
+    if strays is not None:
+        products += as_array(kernels.products(strays.weighted, dtype))
+    return Excerpt(products, dtype, stripes.rows + apart, stands_for, strays)
+
+
+def _from_kept(objective: Objective, size: int, seed: int | np.random.Generator) -> Excerpt:
+    problem, count = objective.problem, objective.problem.survey.rows
+    rows = problem.data.read(0, count)
+    features, targets, weight = objective.kernels.expand(rows)
+    assert targets is not None
+    if problem.coverage.unsplit or weight is not None:
+        index, counts = even_besides(longest(as_array(objective.kernels.design(rows)), size // 2), size, seed)
+    else:
+        index, counts = even_positions(count, size, seed), np.array(count / size)
+    problem.data.rows_read += len(index)
+    columns = np.concatenate([features.take(index, 1), targets.take(index, 1)])
+    columns *= np.sqrt(counts if weight is None else counts * weight[index])
+    return Excerpt(square(columns), torch.float64, len(index), float(counts.max()))
