@@ -17,6 +17,7 @@ import contests
 import numpy as np
 import pandas as pd
 from benchmark import Workload, machine
+from scipy.special import ndtri
 
 MOST_TERMS, MOST_BYTES = 5_000, 4e9
 FORMS: dict[str, Callable[[Any], Any]] = {
@@ -25,6 +26,7 @@ FORMS: dict[str, Callable[[Any], Any]] = {
     "float32": np.float32,
     "frame": partial(pd.DataFrame, copy=True),
 }
+QUANTILES = {"normal": ndtri, "lognormal": lambda share: np.exp(ndtri(share))}
 
 
 class Shape(NamedTuple):
@@ -41,8 +43,8 @@ class Shape(NamedTuple):
 
     def data(self) -> tuple[Any, Any]:
         x, y = Workload(self.rows, self.inputs, self.degree, self.kind == "correlated").data()
-        if self.kind == "skewed":
-            np.exp(np.multiply(x, 2, out=x), out=x)
+        for part in np.array_split(x, 100) if self.kind in QUANTILES else ():
+            part[:] = QUANTILES[self.kind]((part + 1) / 2)
         return FORMS[self.form](x), y if self.targets == 1 else y[:, None] ** np.arange(1, self.targets + 1)
 
     def __str__(self) -> str:
@@ -66,7 +68,7 @@ class Group(NamedTuple):
         while True:
             rows = int(fewest * (most / fewest) ** random.random())
             inputs, degree = int(51 ** random.random() ** 1.5), int(21 ** random.random())
-            kinds = ([1, 1, 1, self.targets], ["uniform", "correlated", "skewed"], list(FORMS))
+            kinds = ([1, 1, 1, self.targets], ["uniform", "correlated", *QUANTILES], list(FORMS))
             shape = Shape(rows, inputs, degree, *(random.choice(each).item() for each in kinds))
             terms = min(MOST_TERMS, rows // 3, self.values / rows, (self.work / rows) ** 0.5)
             fits = 8 * rows * (inputs + shape.targets) <= MOST_BYTES
