@@ -26,7 +26,7 @@ REACH = 4
 # With this many rows a pass is dear, so what counts is how far the highest power grows. It may grow this much
 # more in rows that the sample misses than in those that it has; past that, the tail shapes the polynomial.
 LONG_ROWS, GROWTH, SEEN_GROWTH = 2**18, 256, 40
-TAIL_ROWS, TAIL_SHARE = 6_000, 0.02  # about how many then stray
+TAIL_ROWS, TAIL_SHARE = 6_000, 0.02  # at least this many then stray, and at most four times as many
 
 
 @dataclass(frozen=True)
@@ -117,16 +117,16 @@ def _box(central: Array, reach: float) -> Array:
 
 
 def _box_for_degree(survey: Survey, rough: NDArray[Any], central: Array, median: Array, degree: int) -> Array:
-    """Wider for a low degree, and narrower where the rough sample shows a heavy tail."""
+    """Wider for a low degree. Where the rough sample shows a heavy tail, it cuts that off."""
     floor, ceiling = box = _box(central, max(GROWTH ** (1 / degree), REACH))
     lowest, highest = median + SEEN_GROWTH ** (1 / degree) * (central - median)
     if len(suspects := np.flatnonzero((survey.inputs.low < lowest) | (survey.inputs.high > highest))):
         values = np.sort(rough.T[suspects])
         below, above = values[:, 0] < lowest[suspects], values[:, -1] > highest[suspects]
         share = min(TAIL_ROWS / survey.rows, TAIL_SHARE) / max(below.sum() + above.sum(), 1)
-        depth = math.ceil(share * len(rough))
-        np.maximum.at(floor, suspects[below], values[below, depth])
-        np.minimum.at(ceiling, suspects[above], values[above, -1 - depth])
+        depth, low, high = math.ceil(share * len(rough)), suspects[below], suspects[above]
+        floor[low] = floor[low].clip(values[below, depth], values[below, 4 * depth])
+        ceiling[high] = ceiling[high].clip(values[above, -1 - 4 * depth], values[above, -1 - depth])
     return box
 
 

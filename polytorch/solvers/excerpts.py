@@ -19,7 +19,7 @@ from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.problem import Problem
 from polytorch.solvers.products import square
 
-STRIPED_COLUMNS = 72  # terms and targets, whose products on a quarter of the rows cost about a pass
+STRIPED_COLUMNS = 96  # terms and targets; with more, their products cost more than the passes that they save
 ENOUGH_STRIPED = 100_000  # rows to a term, after which more seldom save a pass
 
 

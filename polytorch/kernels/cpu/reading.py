@@ -14,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 
 from polytorch.kernels.cpu.simd import (
+    FEATURES,
     INT,
     REGISTER_BYTES,
     TILE_BYTES,
@@ -27,6 +28,8 @@ from polytorch.kernels.cpu.simd import (
 )
 
 CURVE_AHEAD = 4096  # bytes
+# Rows that bypass the outer caches leave Python's code there. It is measured only on AMD's processors.
+LOCALITY = 0 if "+sse4a" in FEATURES else 3
 NARROW = (2, 3, 4)  # columns, of which one register holds several rows
 WIDTH = REGISTER_BYTES // 8
 BYTE, LONG, DOUBLE = ir.IntType(8), ir.IntType(64), ir.DoubleType()
@@ -324,4 +327,4 @@ def _prefetch(builder: Any, address: Any, offset: Any) -> None:
     address = _moved(builder, address, offset, BYTE)
     kind = ir.FunctionType(ir.VoidType(), [address.type, INT, INT, INT])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [address, INT(0), INT(3), INT(1)])  # to read, into every level, as data
+    builder.call(function, [address, INT(0), INT(LOCALITY), INT(1)])  # to read, as data

@@ -16,7 +16,8 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
+_AVX512 = "+avx512f" in FEATURES
 REGISTER_BYTES = 64 if _AVX512 else 32
 TILE_BYTES = 512 if _AVX512 else 128  # a quarter of the register file, as kernels keep three tiles live
 BLOCK = 4 if _AVX512 else 3  # this squared many sums, and a row of factors, fit in the registers
