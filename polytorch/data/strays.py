@@ -46,6 +46,10 @@ class Coverage:
     def whole(self) -> Sample:
         return self.bulk if self.strays is None else Sample.join([self.bulk, self.strays])
 
+    def with_every_stray(self) -> Sample:
+        """A small sample for trials, which may fail on only the furthest rows."""
+        return self.sample(max(ROUGH_ROWS, 4 * len(self.strays or ())), 0)
+
     def spans(self, low: Array, high: Array) -> bool:
         """Whether no value in this range would stray."""
         return bool(((low >= self.box[0]) & (high <= self.box[1])).all())

@@ -15,12 +15,15 @@ from polytorch.data.strays import LONG_ROWS
 from polytorch.host import CPU, Array, Nimble, as_array, dots, library
 from polytorch.kernels.fence import Stripes
 from polytorch.kernels.reference import Kernels
+from polytorch.solvers.factor import EPSILONS, Factor, cholesky
 from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.problem import Problem
 from polytorch.solvers.products import square
 
 STRIPED_COLUMNS = 96  # terms and targets; with more, their products cost more than the passes that they save
 ENOUGH_STRIPED = 100_000  # rows to a term, after which more seldom save a pass
+DEAR_WORK = 1e9  # rows × terms²
+MOST_ERROR = 1e-3  # that rounding may leave in a factor
 
 
 class Excerpt(NamedTuple):
@@ -29,12 +32,6 @@ class Excerpt(NamedTuple):
     rows: int
     stands_for: float  # the most rows that one stands for, strays aside
     strays: Sample | None = None
-
-    def gram(self, problem: Problem) -> torch.Tensor:
-        """AᵀA, with the penalty."""
-        terms = len(problem.basis.terms)
-        total = problem.contract(problem.contract(self.products[:terms, :terms]).T)
-        return problem.with_penalty(torch.from_numpy(total.copy())).to(self.dtype)
 
     def slope(self, problem: Problem, weights: Array) -> Slope:
         mixture = np.concatenate([problem.expand(weights), -np.eye(problem.targets)])
@@ -53,8 +50,7 @@ def excerpts(objective: Objective, size: int, seed: int | np.random.Generator) -
     """The cheapest first, if there are any. `size` is that of one from kept features."""
     problem, few_targets = objective.problem, objective.problem.targets <= STRIPED_COLUMNS
     if takes_stripes(problem.data, type(objective.kernels), len(problem.basis.terms)):
-        for dtype in dict.fromkeys([objective.rough_dtype, torch.float64]):
-            yield _from_stripes(objective, dtype)
+        yield from (_from_stripes(objective, dtype) for dtype in _promising(objective))
     elif objective.kept and problem.device == CPU and few_targets and objective.rough_dtype == torch.float64:
         yield _from_kept(objective, size, seed)
 
@@ -67,6 +63,26 @@ def longest(design: Nimble, most: int) -> Nimble:
     while xp.count_nonzero(long := lengths > cut) > most:
         cut *= 2
     return long
+
+
+def factor_of(problem: Problem, products: Array, dtype: torch.dtype) -> Factor | None:
+    """Of AᵀA with the penalty, unless the arithmetic of the products is too coarse for it."""
+    terms = len(problem.basis.terms)
+    gram = problem.contract(problem.contract(products[:terms, :terms]).T)
+    return cholesky(problem.with_penalty(torch.from_numpy(gram.copy())).to(dtype), MOST_ERROR)
+
+
+def _promising(objective: Objective) -> list[torch.dtype]:
+    """The arithmetics to try. Where a failure would be dear, a small sample first rules out the hopeless."""
+    problem, dtypes = objective.problem, list(dict.fromkeys([objective.rough_dtype, torch.float64]))
+    if problem.survey.rows * problem.size**2 < DEAR_WORK:
+        return dtypes
+    sample = problem.coverage.with_every_stray()
+    problem.data.rows_read += len(sample)
+    factor = factor_of(
+        problem, as_array(objective.kernels.products(sample.weighted, torch.float64)), torch.float64
+    )
+    return [dtype for dtype in dtypes if factor and factor.condition**2 * EPSILONS[dtype] <= MOST_ERROR]
 
 
 def _from_stripes(objective: Objective, dtype: torch.dtype) -> Excerpt:

@@ -24,7 +24,7 @@ from polytorch.kernels.reference import Kernels, without_tf32
 from polytorch.kernels.rows import Rows
 from polytorch.model.scaling import FEW_TERMS
 from polytorch.solvers.directions import conjugate_points
-from polytorch.solvers.excerpts import Excerpt, excerpts, longest
+from polytorch.solvers.excerpts import Excerpt, excerpts, factor_of, longest
 from polytorch.solvers.factor import Factor, Identity, cholesky, refuse_unfactorable
 from polytorch.solvers.objective import Objective
 from polytorch.solvers.problem import Problem
@@ -100,7 +100,7 @@ class Preconditioning:
         if self.takes_all_rows or problem.robust or objective.needs_sample:
             return self.first()
         for excerpt in excerpts(objective, self._size, self._seed):
-            if (factor := cholesky(excerpt.gram(problem), 1e-3)) is None:
+            if (factor := factor_of(problem, excerpt.products, excerpt.dtype)) is None:
                 continue
             error = try_float32(objective, factor)
             if excerpt.dtype == torch.float64 or error.worst <= FACTOR_SLACK:
@@ -131,16 +131,18 @@ class Preconditioning:
 
     def _probe(self) -> float | None:
         """The lowest curvature on a sample, if plain descent there quickly recovers known weights."""
-        problem, objective = self._problem, self._objective
+        problem, coverage = self._problem, self._problem.coverage
         size = max(10 * problem.size, 4096)
         cheaper_to_factor = problem.size <= MANY_TERMS and problem.survey.rows < 16 * size
-        unlikely = (
-            problem.coverage.strays is not None
-            or problem.coverage.unsplit
-            or problem.basis.scales.mixing.numel()
-        )
+        unlikely = coverage.strays is not None or coverage.unsplit or problem.mixing.size
         if problem.size <= FEW_TERMS or cheaper_to_factor or unlikely:
             return None
+        lowest, larger = self._lowest_curvature(size), min(len(coverage.bulk), problem.survey.rows // 16)
+        # A high degree rests on the few rows in the corners, so a small sample can fail by itself.
+        return self._lowest_curvature(larger) if lowest is None and larger >= 3 * size else lowest
+
+    def _lowest_curvature(self, size: int) -> float | None:
+        problem, objective = self._problem, self._objective
         sample = problem.coverage.sample(size, self._random).weighted
         # The known weights are zero, so the weights are the error.
         slope_at = partial(objective.curvature, sample, dtype=objective.rough_dtype)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from polytorch.data.strays import ROUGH_ROWS
 from polytorch.host import nimble, to_device, to_host
 from polytorch.solvers.factor import Factor
 from polytorch.solvers.objective import Objective
@@ -26,8 +25,7 @@ def try_float32(objective: Objective, factor: Factor) -> Float32Error:
     if objective.rough_dtype != torch.float32:
         return Float32Error()
     problem = objective.problem
-    strays = problem.coverage.strays  # all of them, as the recurrence may fail on only the furthest
-    rows = problem.coverage.sample(max(ROUGH_ROWS, 4 * len(strays or ())), 0).weighted
+    rows = problem.coverage.with_every_stray().weighted
     mixture = to_device(np.sin(np.arange(1.0, factor.rank + 1)[:, None] ** 2), problem.device)
     direction = nimble(factor.from_whitened(mixture))
     slopes = (objective.curvature(rows, direction, dtype) for dtype in (torch.float64, torch.float32))

@@ -38,7 +38,7 @@ def summarise(
             return
         summary = out[first // size]
         for row in range(first, stop, lanes(table)):
-            place = whole_tile(row, len(x), table)
+            place = whole_tile(row, x, table)
             read_weights(weight, place, row - place[0], table, weight_slot)
             read_columns(x, place, x_center, x_scale, table, x_slots)
             read_columns(y, place, y_center, y_scale, table, y_slots)
@@ -68,7 +68,7 @@ def outside(
         if first >= stop:
             return
         for row in range(first, stop, lanes(table)):
-            place = whole_tile(row, len(x), table)
+            place = whole_tile(row, x, table)
             read_columns(x, place, centers, scales, table, slots)
             inside = load(table, ones_slot)
             for column in range(x.shape[1]):

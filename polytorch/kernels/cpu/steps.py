@@ -10,8 +10,6 @@ from polytorch.kernels.cpu.reading import read, read_columns
 from polytorch.kernels.cpu.runner import Array
 from polytorch.kernels.cpu.simd import claim, fma, lanes, load, store, zeros
 
-AHEAD = 256  # rows; any further, and several columns push one another out of the cache
-
 Place = tuple[int, int]  # where a tile starts, and where one that is to be prefetched does
 helper = register_jitable(**OPTIONS, forceinline=True)
 
@@ -23,9 +21,15 @@ def claim_rows(counter: Array, size: int, rows: int) -> tuple[int, int]:
 
 
 @helper
-def whole_tile(row: int, rows: int, table: Array) -> Place:
+def ahead(x: Array) -> int:
+    """How many rows to prefetch by. Any further, and the columns push one another out of the cache."""
+    return 256 if x.shape[1] <= 4 else 128
+
+
+@helper
+def whole_tile(row: int, x: Array, table: Array) -> Place:
     """Where the tile for `row` starts. The last one moves back over its neighbour, so none is partial."""
-    return row if row + lanes(table) <= rows else rows - lanes(table), row + AHEAD
+    return row if row + lanes(table) <= len(x) else len(x) - lanes(table), row + ahead(x)
 
 
 @helper

@@ -28,7 +28,7 @@ from polytorch.kernels.cpu.simd import (
     zeros,
 )
 from polytorch.kernels.cpu.steps import (
-    AHEAD,
+    ahead,
     claim_rows,
     expand,
     fill,
@@ -64,7 +64,7 @@ def evaluate(
         if first >= stop:
             return
         for row in range(first, stop, lanes(table)):
-            place = whole_tile(row, len(x), table)
+            place = whole_tile(row, x, table)
             fill(x, place, layout, numbers, table)
             squares = zeros(table)
             for target in range(len(weights)):
@@ -95,7 +95,7 @@ def design(
         if first >= stop:
             return
         for row in range(first, stop, lanes(table)):
-            place = whole_tile(row, len(x), table)
+            place = whole_tile(row, x, table)
             fill(x, place, layout, numbers, table)
             read_weights(root, place, 0, table, root_slot)
             scale = load(table, root_slot)
@@ -132,7 +132,7 @@ def gradient(
             return
         first_figure = first // size * figures.shape[1]
         for row in range(first, stop, lanes(table)):
-            place = whole_tile(row, len(x), table)
+            place = whole_tile(row, x, table)
             centers, scales = unscaled if len(figures) else (numbers.center, numbers.scale)
             read_columns(x, place, centers, scales, table, layout.first_slots)
             for column in range(inputs if len(figures) else 0):
@@ -219,7 +219,7 @@ def products(
             return
         for position in range(first, stop, lanes(table)):
             row = _striped(stripes, position)
-            place = whole_tile(row, len(x), table)[0], _striped(stripes, min(position + AHEAD, stop - 1))
+            place = whole_tile(row, x, table)[0], _striped(stripes, min(position + ahead(x), stop - 1))
             read_columns(x, place, numbers.center, numbers.scale, table, layout.first_slots)
             read_weights(weight, place, row - place[0], table, weight_slot)
             scale = root(load(table, weight_slot)) if len(weight) else load(table, weight_slot)
