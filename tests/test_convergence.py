@@ -76,6 +76,14 @@ def test_stripes_follow_the_objective(settings):
     assert result.passes < 6
 
 
+@pytest.mark.parametrize("kind", [problems.uniform, problems.normal])
+def test_many_terms_from_a_high_degree_in_few_inputs(kind):
+    x, y = problems.make(kind, 0, 60_000, 3)
+    result = polytorch.fit(x, y, degree=14, check=True)
+    assert result.gap <= result.gap_estimate <= 1e-6
+    assert result.passes < 45
+
+
 @pytest.mark.parametrize("kind", [problems.lognormal, problems.outliers])
 @pytest.mark.parametrize("rows", [500, 60_000])
 def test_high_degrees_on_far_tails(kind, rows):

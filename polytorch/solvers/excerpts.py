@@ -15,7 +15,7 @@ from polytorch.data.strays import LONG_ROWS
 from polytorch.host import CPU, Array, Nimble, as_array, dots, library
 from polytorch.kernels.fence import Stripes
 from polytorch.kernels.reference import Kernels
-from polytorch.solvers.factor import EPSILONS, Factor, cholesky
+from polytorch.solvers.factor import Factor, cholesky
 from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.problem import Problem
 from polytorch.solvers.products import square
@@ -65,11 +65,13 @@ def longest(design: Nimble, most: int) -> Nimble:
     return long
 
 
-def factor_of(problem: Problem, products: Array, dtype: torch.dtype) -> Factor | None:
+def factor_of(
+    problem: Problem, products: Array, dtype: torch.dtype, error: float = MOST_ERROR
+) -> Factor | None:
     """Of AᵀA with the penalty, unless the arithmetic of the products is too coarse for it."""
     terms = len(problem.basis.terms)
     gram = problem.contract(problem.contract(products[:terms, :terms]).T)
-    return cholesky(problem.with_penalty(torch.from_numpy(gram.copy())).to(dtype), MOST_ERROR)
+    return cholesky(problem.with_penalty(torch.from_numpy(gram.copy())).to(dtype), error)
 
 
 def _promising(objective: Objective) -> list[torch.dtype]:
@@ -79,10 +81,9 @@ def _promising(objective: Objective) -> list[torch.dtype]:
         return dtypes
     sample = problem.coverage.with_every_stray()
     problem.data.rows_read += len(sample)
-    factor = factor_of(
-        problem, as_array(objective.kernels.products(sample.weighted, torch.float64)), torch.float64
-    )
-    return [dtype for dtype in dtypes if factor and factor.condition**2 * EPSILONS[dtype] <= MOST_ERROR]
+    products = as_array(objective.kernels.products(sample.weighted, torch.float64))
+    # The stripes, being more rows, may be better conditioned.
+    return [dtype for dtype in dtypes if factor_of(problem, products, dtype, 30 * MOST_ERROR)]
 
 
 def _from_stripes(objective: Objective, dtype: torch.dtype) -> Excerpt:

@@ -32,6 +32,7 @@ from polytorch.solvers.trial import Float32Error, try_float32
 
 ALL_ROWS = 10_000  # past this, a preconditioner may see only a quarter of the rows
 MANY_TERMS = 500
+LOW_DEGREE = 6
 SKETCHES = 4  # random weights per estimate of the leverages
 MAX_SCANS = 5
 SCAN_ROWS = 2**18
@@ -116,6 +117,8 @@ class Preconditioning:
 
     def redrawn(self, current: Preconditioner) -> Preconditioner:
         """A better one, from rows drawn by their leverage under `current`."""
+        if self._problem.size > MANY_TERMS:
+            self._size = min(2 * self._size, self._problem.survey.rows // 4)
         return self._completed(self._from(self._scan(self._sketched_leverage(current.factor))[1]))
 
     def _completed(self, current: Preconditioner) -> Preconditioner:
@@ -206,8 +209,10 @@ class Preconditioning:
         return partial(_mean_square, self._objective.kernels, self._problem.expand(weights))
 
     def _guessed_leverage(self) -> Callable[[Rows], Tensor]:
-        """With no factor yet: leverage grows about as a power of a row's distance from the centre."""
+        """With no factor yet: at a low degree, it grows about as a power of the distance from the centre."""
         problem = self._problem
+        if problem.basis.terms.degree > LOW_DEGREE:  # where that would leave the centre without rows
+            return self._sketched_leverage(self.identity)
         typical = _reach(problem, 1, problem.survey.sample.rows).median() * problem.survey.rows / problem.size
         return partial(_reach, problem, 2 * float(typical))
 
@@ -256,4 +261,5 @@ def all_rows_limit(terms: int) -> int:
 
 def sample_rows(terms: int, rows: int) -> int:
     """Rows for a factor, which costs rows · terms²: about as much as a few passes, and enough to steer."""
-    return max(min(math.ceil(8 * rows / terms), 65_536), (40 if terms <= MANY_TERMS else 6) * terms, 4096)
+    passes, least = (8, 40) if terms <= MANY_TERMS else (48, 6)
+    return max(min(math.ceil(passes * rows / terms), 65_536), least * terms, 4096)
