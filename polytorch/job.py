@@ -15,7 +15,7 @@ from polytorch.data.workers import Workers
 from polytorch.errors import InputError
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis
-from polytorch.kernels.reference import KEPT_VALUES, Kernels
+from polytorch.kernels.reference import Kernels
 from polytorch.kernels.terms import count_terms, refuse_too_large
 from polytorch.model.planning import asked_limits, carried_terms, fit_basis
 from polytorch.model.polynomial import Polynomial
@@ -96,7 +96,7 @@ class Job:
         kernels = choose_kernels(device, source.span, terms, len(source.schema.targets))
         data = Dataset.of(source, device, workers, progress)
         small = source.span * (1 - settings.validation) <= all_rows_limit(terms)
-        kept = kernels is Kernels and source.span * (terms + len(source.schema.targets)) <= KEPT_VALUES
+        kept = kernels.can_keep(source.span, terms + len(source.schema.targets))
         if small or kept:
             sample_size = source.span
         else:

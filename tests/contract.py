@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 from polytorch.kernels.basis import Basis, Scales
-from polytorch.kernels.fence import Fence, Stripes
+from polytorch.kernels.fence import Fence
 from polytorch.kernels.rows import Rows
+from polytorch.kernels.stripes import Stripes
 from polytorch.kernels.terms import plan_terms
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from polytorch.kernels.cpu.launch import NumbaKernels
-from polytorch.kernels.fence import Stripes
 from polytorch.kernels.reference import Kernels
+from polytorch.kernels.stripes import Stripes
 from polytorch.kernels.terms import count_terms, plan_terms
 from tests.contract import CASES, Case, check_kernels, check_stripes_and_fences, make_problem
 

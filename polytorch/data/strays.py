@@ -19,7 +19,7 @@ from polytorch.kernels.rows import positions
 ROUGH_ROWS = 4_096
 GLIMPSE_ROWS = 512  # of those, for a first look at each input
 STRAY_ROWS, STRAY_SHARE, STRAY_VALUES = 8_192, 1 / 512, 2**20
-SCAN_VALUES = 2**19
+SCAN_VALUES, MASK_ROWS = 2**19, 2**22  # to copy at once, and for a compiled loop that copies none
 # A value strays when it lies this many half-widths of the central 90% from their middle: 6.6 deviations, if
 # normal.
 REACH = 4
@@ -141,7 +141,7 @@ def _with_strays(part: Part, kernels: type[Kernels], plain: Coverage, degree: in
     size = max(min(int(STRAY_SHARE * part.survey.rows), STRAY_VALUES // inputs), STRAY_ROWS)
     sampler = PrioritySampler(size, sample.rows[:0], seed + data.workers.rank)
     most = max(SCAN_VALUES * (128 if data.device.type == "cuda" else 1) // inputs, 1)
-    for rows in data.batches("scaling", 8 * SCAN_VALUES if kernels.fused else most):
+    for rows in data.batches("scaling", MASK_ROWS if kernels.name == "numba" else most):
         index = positions(kernels.outside(rows.x, fence))
         for found in map(rows.take, index.split(most) if len(index) else ()):
             sampler.offer(found, _importance(found.x, plain))

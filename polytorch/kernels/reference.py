@@ -21,8 +21,9 @@ from polytorch.host import (
 )
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.expanded import Expanded
-from polytorch.kernels.fence import Fence, Stripes
+from polytorch.kernels.fence import Fence
 from polytorch.kernels.rows import Rows
+from polytorch.kernels.stripes import Stripes
 
 KEPT_VALUES = 2**21  # the most features to keep between passes: 16 MB
 
@@ -44,7 +45,6 @@ class Kernels:
     """
 
     name = "torch"
-    fused = False  # `products` reads its stripes in place, and `gradient_and_extent` is one pass
     sum_error = 1e-5  # the share that float32 may lose, from a thousand like values added up
 
     def __init__(self, basis: Basis) -> None:
@@ -54,12 +54,20 @@ class Kernels:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": {}}  # identities mean nothing in another process
 
+    @staticmethod
+    def fuses(columns: int) -> bool:
+        """Whether `products` and `gradient_and_extent` are single loops, for so many terms and targets."""
+        return False
+
+    @classmethod
+    def can_keep(cls, rows: int, columns: int) -> bool:
+        return cls is Kernels and rows * columns <= KEPT_VALUES
+
     def keep(self, rows: Rows) -> bool:
         """These rows will come again, unchanged. If they are few, expand them once, and say so."""
-        if type(self) is Kernels and not self.keeps(rows.x):
-            columns = len(self.basis.terms) + rows.y.shape[1]
-            if (len(rows) + sum(len(each) for each, _ in self._kept.values())) * columns <= KEPT_VALUES:
-                self._kept[id(rows.x)] = rows, self.expand(rows)
+        count = len(rows) + sum(len(each) for each, _ in self._kept.values())
+        if not self.keeps(rows.x) and self.can_keep(count, len(self.basis.terms) + rows.y.shape[1]):
+            self._kept[id(rows.x)] = rows, self.expand(rows)
         return self.keeps(rows.x)
 
     def keeps(self, x: Tensor) -> bool:

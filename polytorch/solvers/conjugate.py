@@ -91,7 +91,7 @@ class Conjugate:
             ):
                 return visits[best], "precision-limited"
             if precision.kind == "rough" and reading.near_rounding:  # no step may rest on this gradient
-                precision.kind = "exact"
+                precision.sharpen()
                 return self._on_all_rows(point.weights, gauge)
             rate = _contraction([visit.reading.distance for visit in visits])
             if self._redraws and self._too_slow(reading, rate, len(visits)):

@@ -13,14 +13,14 @@ from polytorch.data.dataset import Dataset
 from polytorch.data.sampling import Sample, even_besides, even_positions
 from polytorch.data.strays import LONG_ROWS
 from polytorch.host import CPU, Array, Nimble, as_array, dots, library
-from polytorch.kernels.fence import Stripes
 from polytorch.kernels.reference import Kernels
-from polytorch.solvers.factor import Factor, cholesky
+from polytorch.kernels.stripes import Stripes
+from polytorch.solvers.factor import cholesky
 from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.problem import Problem
 from polytorch.solvers.products import square
 
-STRIPED_COLUMNS = 96  # terms and targets; with more, their products cost more than the passes that they save
+MOST_TARGETS = 100  # as their products with one another come too
 ENOUGH_STRIPED = 100_000  # rows to a term, after which more seldom save a pass
 DEAR_WORK = 1e9  # rows × terms²
 MOST_ERROR = 1e-3  # that rounding may leave in a factor
@@ -42,13 +42,13 @@ class Excerpt(NamedTuple):
 
 def takes_stripes(data: Dataset, kernels: type[Kernels], terms: int) -> bool:
     """Fewer rows would make too few stripes to follow an input that is sorted."""
-    few = terms + len(data.source.schema.targets) <= STRIPED_COLUMNS
-    return kernels.fused and few and data.source.span >= LONG_ROWS and data.whole() is not None
+    fused = kernels.fuses(terms + len(data.source.schema.targets))
+    return fused and data.source.span >= LONG_ROWS and data.whole() is not None
 
 
 def excerpts(objective: Objective, size: int, seed: int | np.random.Generator) -> Iterator[Excerpt]:
     """The cheapest first, if there are any. `size` is that of one from kept features."""
-    problem, few_targets = objective.problem, objective.problem.targets <= STRIPED_COLUMNS
+    problem, few_targets = objective.problem, objective.problem.targets <= MOST_TARGETS
     if takes_stripes(problem.data, type(objective.kernels), len(problem.basis.terms)):
         yield from (_from_stripes(objective, dtype) for dtype in _promising(objective))
     elif objective.kept and problem.device == CPU and few_targets and objective.rough_dtype == torch.float64:
@@ -65,15 +65,6 @@ def longest(design: Nimble, most: int) -> Nimble:
     return long
 
 
-def factor_of(
-    problem: Problem, products: Array, dtype: torch.dtype, error: float = MOST_ERROR
-) -> Factor | None:
-    """Of AᵀA with the penalty, unless the arithmetic of the products is too coarse for it."""
-    terms = len(problem.basis.terms)
-    gram = problem.contract(problem.contract(products[:terms, :terms]).T)
-    return cholesky(problem.with_penalty(torch.from_numpy(gram.copy())).to(dtype), error)
-
-
 def _promising(objective: Objective) -> list[torch.dtype]:
     """The arithmetics to try. Where a failure would be dear, a small sample first rules out the hopeless."""
     problem, dtypes = objective.problem, list(dict.fromkeys([objective.rough_dtype, torch.float64]))
@@ -83,7 +74,7 @@ def _promising(objective: Objective) -> list[torch.dtype]:
     problem.data.rows_read += len(sample)
     products = as_array(objective.kernels.products(sample.weighted, torch.float64))
     # The stripes, being more rows, may be better conditioned.
-    return [dtype for dtype in dtypes if factor_of(problem, products, dtype, 30 * MOST_ERROR)]
+    return [dtype for dtype in dtypes if cholesky(problem.curvature_in(products, dtype), 30 * MOST_ERROR)]
 
 
 def _from_stripes(objective: Objective, dtype: torch.dtype) -> Excerpt:
@@ -92,10 +83,8 @@ def _from_stripes(objective: Objective, dtype: torch.dtype) -> Excerpt:
     share = min(max(ENOUGH_STRIPED * problem.size / len(rows), 1 / 8), 1 / 4)
     stripes = Stripes.across(len(rows), share - apart / len(rows))
     problem.data.rows_read += stripes.rows + apart
-    box = None if strays is None else problem.coverage.box
-    products = as_array(kernels.products(rows, dtype, stripes, box)) * (
-        stands_for := len(rows) / stripes.rows
-    )
+    box, stands_for = None if strays is None else problem.coverage.box, len(rows) / stripes.rows
+    products = as_array(kernels.products(rows, dtype, stripes, box)) * stands_for
     if strays is not None:
         products += as_array(kernels.products(strays.weighted, dtype))
     return Excerpt(products, dtype, stripes.rows + apart, stands_for, strays)

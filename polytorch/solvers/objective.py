@@ -11,7 +11,7 @@ from torch import Tensor
 
 from polytorch.data.guessing import WrongGuess, confirmed
 from polytorch.data.passes import whole_pass
-from polytorch.host import Nimble, nimble, to_device
+from polytorch.host import Nimble, as_array, nimble, to_device
 from polytorch.kernels.expanded import Expanded
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
@@ -19,8 +19,6 @@ from polytorch.solvers.factor import Factor, Spectral, cholesky, chunk_rows, tri
 from polytorch.solvers.huber import estimate_threshold, first_threshold
 from polytorch.solvers.problem import Problem
 from polytorch.solvers.products import gram, gram_rows
-
-FUSED_TERMS = 16  # with so few, a compiled gradient for each is quicker than writing the design out
 
 
 class Slope(NamedTuple):
@@ -106,12 +104,11 @@ class Objective:
     def gram(self, rows: Rows, dtype: torch.dtype) -> Tensor:
         """AᵀA for the weighted design of a sample, with the penalty."""
         problem, design = self.problem, partial(self._design, dtype=dtype)
-        if problem.size <= FUSED_TERMS and type(self.kernels) is not Kernels:
-            columns = torch.eye(problem.size, dtype=torch.float64, device=problem.device)
-            return to_device(self.curvature(rows, nimble(columns), dtype).gradient, problem.device).to(dtype)
-        return problem.with_penalty(
-            gram(self._chunks(rows, gram_rows), design, problem.size, dtype, problem.device)
-        )
+        if self.kernels.fuses(len(problem.basis.terms)):
+            self._count(rows)
+            return problem.curvature_in(as_array(self.kernels.products(rows.untargeted(), dtype)), dtype)
+        chunks = self._chunks(rows, gram_rows)
+        return problem.with_penalty(gram(chunks, design, problem.size, dtype, problem.device))
 
     def factor(self, rows: Rows) -> Factor:
         """Of the same, in float64: Cholesky's where that is accurate, and otherwise from QR."""

@@ -45,6 +45,10 @@ class Precision:
         """For a batch that is measured from nothing."""
         return self._objective.rough_dtype if self.kind == "rough" else self._objective.final_dtype
 
+    def sharpen(self) -> None:
+        """Take the next pass in float64, whatever was planned."""
+        self.kind = "exact"
+
     def give_up(self) -> None:
         """float32 has overflowed, so take every pass in float64."""
         self.kind, self._anchor, self._mixed = "exact", None, False

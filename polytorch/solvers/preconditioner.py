@@ -24,7 +24,7 @@ from polytorch.kernels.reference import Kernels, without_tf32
 from polytorch.kernels.rows import Rows
 from polytorch.model.scaling import FEW_TERMS
 from polytorch.solvers.directions import conjugate_points
-from polytorch.solvers.excerpts import Excerpt, excerpts, factor_of, longest
+from polytorch.solvers.excerpts import MOST_ERROR, Excerpt, excerpts, longest
 from polytorch.solvers.factor import Factor, Identity, cholesky, refuse_unfactorable
 from polytorch.solvers.objective import Objective
 from polytorch.solvers.problem import Problem
@@ -101,7 +101,9 @@ class Preconditioning:
         if self.takes_all_rows or problem.robust or objective.needs_sample:
             return self.first()
         for excerpt in excerpts(objective, self._size, self._seed):
-            if (factor := factor_of(problem, excerpt.products, excerpt.dtype)) is None:
+            if (
+                factor := cholesky(problem.curvature_in(excerpt.products, excerpt.dtype), MOST_ERROR)
+            ) is None:
                 continue
             error = try_float32(objective, factor)
             if excerpt.dtype == torch.float64 or error.worst <= FACTOR_SLACK:

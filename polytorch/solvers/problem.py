@@ -124,6 +124,12 @@ class Problem:
         """Adds its curvature to AᵀA, in place."""
         return gram if self.penalty is None else gram.add_(self.penalty @ self.penalty.T)
 
+    def curvature_in(self, products: Array, dtype: torch.dtype) -> Tensor:
+        """AᵀA with the penalty, from `Kernels.products` on a CPU."""
+        terms = len(self.basis.terms)
+        gram = self.contract(self.contract(products[:terms, :terms]).T)
+        return self.with_penalty(torch.from_numpy(gram.copy())).to(dtype)
+
     def penalty_gradient(self, free: Values) -> Values | float:
         if self.penalty is None:
             return 0.0

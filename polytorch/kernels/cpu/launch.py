@@ -14,13 +14,15 @@ from polytorch.kernels.cpu.curve import Curve
 from polytorch.kernels.cpu.layout import Numbers, gather_numbers, lay_out, padded
 from polytorch.kernels.cpu.runner import Array, aligned, chunking, run, sum_chunking
 from polytorch.kernels.cpu.simd import BLOCK, REGISTER_BYTES, TILE_BYTES
-from polytorch.kernels.fence import Fence, Stripes
+from polytorch.kernels.fence import Fence
 from polytorch.kernels.reference import Extent, Kernels, merge_summaries
 from polytorch.kernels.rows import Rows
+from polytorch.kernels.stripes import Stripes
 
 TILE_ROWS = TILE_BYTES // 4  # kernels need one whole tile, in either precision
 # Each degree is compiled apart, so only where that pays: many rows, and powers that fit in the registers.
 UNROLLED_ROWS, UNROLLED_DEGREES = 2_000_000, range(4, 15 if REGISTER_BYTES == 64 else 7)
+FUSED_COLUMNS = 96  # with more, a tile of them outgrows the first-level cache
 NUMPY_DTYPE: dict[torch.dtype, np.dtype[Any]] = {
     torch.float32: np.dtype(np.float32),
     torch.float64: np.dtype(np.float64),
@@ -29,7 +31,7 @@ NO_WEIGHT = np.empty((0, 1))
 
 
 class NumbaKernels(Kernels):
-    name, fused = "numba", True
+    name = "numba"
     sum_error = 4e-6  # see `tiles.SUM_ROWS`
 
     def __init__(self, basis: Basis) -> None:
@@ -37,6 +39,10 @@ class NumbaKernels(Kernels):
         self._layout = lay_out(basis.terms)
         self._gains = basis.term_gains().numpy()
         self._numbers: dict[torch.dtype, Numbers] = {}
+
+    @staticmethod
+    def fuses(columns: int) -> bool:
+        return columns <= FUSED_COLUMNS
 
     @staticmethod
     @np.errstate(all="ignore")

@@ -40,7 +40,7 @@ from polytorch.kernels.cpu.steps import (
     whole_tile,
 )
 from polytorch.kernels.cpu.unrolled import accumulate_curve
-from polytorch.kernels.fence import Stripes
+from polytorch.kernels.stripes import Stripes
 
 # A lane adds up at most 128 values before they go into a longer sum, which limits the rounding of float32.
 SUM_ROWS, CURVE_SPAN = 16 * TILE_BYTES, 32 * REGISTER_BYTES
