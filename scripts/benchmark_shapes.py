@@ -62,6 +62,8 @@ class Group(NamedTuple):
     rows: tuple[float, float] = (30, 1e7)
     least_terms: int = 2
     least_degree: int = 1
+    most_terms: int = MOST_TERMS
+    contest: str | None = None  # if it is not the group's name
 
     def shapes(self, seed: list[int]) -> Iterator[Shape]:
         random, (fewest, most) = np.random.default_rng(seed), self.rows
@@ -70,7 +72,7 @@ class Group(NamedTuple):
             inputs, degree = int(51 ** random.random() ** 1.5), int(21 ** random.random())
             kinds = ([1, 1, 1, self.targets], ["uniform", "correlated", *QUANTILES], list(FORMS))
             shape = Shape(rows, inputs, degree, *(random.choice(each).item() for each in kinds))
-            terms = min(MOST_TERMS, rows // 3, self.values / rows, (self.work / rows) ** 0.5)
+            terms = min(self.most_terms, rows // 3, self.values / rows, (self.work / rows) ** 0.5)
             fits = 8 * rows * (inputs + shape.targets) <= MOST_BYTES
             if fits and self.least_terms <= shape.terms <= terms and degree >= self.least_degree:
                 yield shape
@@ -80,6 +82,9 @@ GROUPS = {
     "fit": Group(60, targets=8),
     "estimator": Group(30, targets=8),
     "pool": Group(16, math.inf, 1e12, rows=(1e6, 1e8), least_terms=10, least_degree=2),
+    # The two places where the margin is thinnest.
+    "middling": Group(30, rows=(1e4, 3e4), most_terms=10, contest="fit"),
+    "narrow": Group(16, rows=(1e6, 3e6), least_terms=10, least_degree=2, most_terms=21, contest="pool"),
     "predict": Group(20, targets=8),
     "module": Group(20, targets=8),
     "search": Group(12, 1e7, 1e9, least_degree=2),
@@ -99,7 +104,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     print(machine())
     for name in options.groups or GROUPS:
-        group, contest = GROUPS[name], getattr(contests, name)
+        group = GROUPS[name]
+        contest = getattr(contests, group.contest or name)
         shapes = islice(group.shapes([options.seed, *name.encode()]), options.count or group.count)
         ratios = [contest(*shape.data(), shape.degree).run(str(shape)) for shape in shapes]
         spread = f"{min(ratios):.2f}× to {max(ratios):.1f}×, median {statistics.median(ratios):.1f}×"
