@@ -79,11 +79,8 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
     """Find the strays, and the inputs with at most `degree` distinct values. Plain data need no pass."""
     survey, sample, inputs = part.survey, part.survey.sample, part.survey.inputs
     at_hand = sample.stands_for is None and kernels is Kernels  # so few rows that a scan would spare nothing
-    rough = (
-        sample
-        if len(sample) <= 2 * GLIMPSE_ROWS
-        else sample.thinned(GLIMPSE_ROWS if at_hand else ROUGH_ROWS, seed)
-    )
+    size = GLIMPSE_ROWS if at_hand and len(sample) > 2 * GLIMPSE_ROWS else ROUGH_ROWS
+    rough = sample.thinned(size, seed)
     x = as_array(rough.rows.x)
     central, median, coarse = _glimpse(x, degree, seed)
     seen = as_array(sample.rows.x) if at_hand and coarse else x
@@ -98,9 +95,8 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
     long = degree == 1 or (survey.rows >= LONG_ROWS and degree)
     box = _box_for_degree(survey, x, central, median, degree) if long else _box(central, REACH)
     plain = Coverage(sample, None, rough, median, width, unit, box, levels)
-    if len(rough) == survey.rows or (
-        not (coarse if at_hand else levels) and plain.spans(inputs.low, inputs.high)
-    ):
+    stepped = coarse if at_hand else levels
+    if len(rough) == survey.rows or (not stepped and plain.spans(inputs.low, inputs.high)):
         return plain
     return replace(plain, unsplit=True) if at_hand else _with_strays(part, kernels, plain, degree, seed)
 

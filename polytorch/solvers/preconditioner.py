@@ -97,23 +97,12 @@ class Preconditioning:
 
     def quickest(self) -> Preconditioner:
         """`first`, or one from an excerpt where that is well enough conditioned."""
-        problem, objective = self._problem, self._objective
-        if self.takes_all_rows or problem.robust or objective.needs_sample:
+        if self.takes_all_rows or self._problem.robust or self._objective.needs_sample:
             return self.first()
-        for excerpt in excerpts(objective, self._size, self._seed):
-            if (
-                factor := cholesky(problem.curvature_in(excerpt.products, excerpt.dtype), MOST_ERROR)
-            ) is None:
-                continue
-            error = try_float32(objective, factor)
-            if excerpt.dtype == torch.float64 or error.worst <= FACTOR_SLACK:
-                most = excerpt.stands_for + (
-                    self._overstatement(factor, excerpt.strays) if excerpt.strays else 0
-                )
-                return Preconditioner(
-                    factor, (1 + FACTOR_SLACK) * most, excerpt.rows, None, excerpt, True, error
-                )
-        if problem.survey.guessed:
+        for excerpt in excerpts(self._objective, self._size, self._seed):
+            if (built := self._from_excerpt(excerpt)) is not None:
+                return built
+        if self._problem.survey.guessed:
             raise WrongGuess
         return self.first()
 
@@ -169,6 +158,17 @@ class Preconditioning:
             1.01 if sample.stands_for is None else (1 + FACTOR_SLACK) * self._overstatement(factor, sample)
         )
         return Preconditioner(factor, slack, len(sample), sample, float32_error=error)
+
+    def _from_excerpt(self, excerpt: Excerpt) -> Preconditioner | None:
+        factor = cholesky(self._problem.curvature_in(excerpt.products, excerpt.dtype), MOST_ERROR)
+        if factor is None:
+            return None
+        error = try_float32(self._objective, factor)
+        if excerpt.dtype == torch.float32 and not error.worst <= FACTOR_SLACK:
+            return None
+        most = excerpt.stands_for + (self._overstatement(factor, excerpt.strays) if excerpt.strays else 0)
+        slack = (1 + FACTOR_SLACK) * most
+        return Preconditioner(factor, slack, excerpt.rows, excerpt=excerpt, float32_error=error)
 
     def _overstatement(self, factor: Factor, sample: Sample) -> float:
         """A row that stands for k overstates the curvature at most k times. Where every direction rests on

@@ -88,9 +88,8 @@ class NumbaKernels(Kernels):
         kind = NUMPY_DTYPE[dtype]
         gains = self._gains.astype(kind)
         out = _output(len(gains), len(rows), kind)
-        return self._per_row(
-            tiles.design, (rows.x.numpy(), np.sqrt(_column(rows.weight))), (gains, out), dtype
-        )
+        root = np.sqrt(_column(rows.weight))
+        return self._per_row(tiles.design, (rows.x.numpy(), root), (gains, out), dtype)
 
     def gradient(
         self, rows: Rows, weights: Tensor, dtype: torch.dtype = torch.float64, huber: Tensor | None = None
@@ -119,12 +118,9 @@ class NumbaKernels(Kernels):
             return super().products(rows, dtype, stripes, box)
         layout, numbers, kind = self._layout, self._numbers_in(dtype), NUMPY_DTYPE[dtype]
         stripes = stripes or Stripes(np.zeros(1, np.int64), len(rows))
-        used = layout.columns[: 0 if box is None else None]
-        limits = (
-            np.empty((0, 2))
-            if box is None
-            else (box.T[used] - numbers.center[used, None]) * numbers.scale[used, None]
-        )
+        limits, used = np.empty((0, 2)), layout.columns
+        if box is not None:
+            limits = (box.T[used] - numbers.center[used, None]) * numbers.scale[used, None]
         gains = np.concatenate([self._gains, np.ones(rows.y.shape[1])])
         blocks = -(-len(gains) // BLOCK)
         cells = blocks * (blocks + 1) // 2 * BLOCK**2
