@@ -6,7 +6,7 @@ from numba.extending import register_jitable
 
 from polytorch.kernels.cpu.caching import OPTIONS
 from polytorch.kernels.cpu.layout import Layout, Numbers
-from polytorch.kernels.cpu.reading import read, read_columns
+from polytorch.kernels.cpu.reading import read
 from polytorch.kernels.cpu.runner import Array
 from polytorch.kernels.cpu.simd import claim, fma, lanes, load, store, zeros
 
@@ -50,15 +50,8 @@ def read_target(y: Array, place: Place, target: int, numbers: Numbers, table: Ar
 
 
 @helper
-def fill(x: Array, place: Place, layout: Layout, numbers: Numbers, table: Array) -> None:
-    """Both halves' terms for one tile, without their gains."""
-    read_columns(x, place, numbers.center, numbers.scale, table, layout.first_slots)
-    expand(layout, numbers, table)
-
-
-@helper
 def expand(layout: Layout, numbers: Numbers, table: Array) -> None:
-    """The same, from the scaled inputs in the slots of their first powers."""
+    """Both halves' terms without their gains, from the scaled inputs in the slots of their first powers."""
     powers = layout.powers
     for i in range(len(numbers.mixing) - 1, -1, -1):  # last first, as each needs the earlier ones unmixed
         u = zeros(table)

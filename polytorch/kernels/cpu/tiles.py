@@ -31,7 +31,6 @@ from polytorch.kernels.cpu.steps import (
     ahead,
     claim_rows,
     expand,
-    fill,
     flush,
     helper,
     predict,
@@ -65,7 +64,8 @@ def evaluate(
             return
         for row in range(first, stop, lanes(table)):
             place = whole_tile(row, x, table)
-            fill(x, place, layout, numbers, table)
+            read_columns(x, place, numbers.center, numbers.scale, table, layout.first_slots)
+            expand(layout, numbers, table)
             squares = zeros(table)
             for target in range(len(weights)):
                 prediction = predict(layout.strips, weights, target, table)
@@ -96,7 +96,8 @@ def design(
             return
         for row in range(first, stop, lanes(table)):
             place = whole_tile(row, x, table)
-            fill(x, place, layout, numbers, table)
+            read_columns(x, place, numbers.center, numbers.scale, table, layout.first_slots)
+            expand(layout, numbers, table)
             read_weights(root, place, 0, table, root_slot)
             scale = load(table, root_slot)
             for term in range(len(gains)):
