@@ -112,6 +112,19 @@ def test_a_level_on_a_single_row_keeps_its_power(rows):
     assert result.terms == answer.rank == 4
 
 
+def test_inputs_that_take_turns_so_that_every_row_strays():
+    random = np.random.default_rng(0)
+    x = np.eye(39)[random.integers(0, 39, 12_500)] * random.uniform(1, 2, (12_500, 1))
+    result = polytorch.fit(x, random.normal(size=len(x)), degree=2, interactions=1, check=True)
+    assert result.gap <= result.gap_estimate <= 1e-6
+
+
+def test_the_closed_form_reports_an_exact_fit_to_nearly_equal_inputs_as_exact():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(2_000, 1)) + 1e-3 * random.normal(size=(2_000, 4))
+    assert quietly(polytorch.closed_form, x, (x[:, 0] - x[:, 1]) / 1e-3, degree=1).rmse < 1e-12
+
+
 def test_a_dependence_broken_in_two_rows_at_a_high_degree():
     x, y = problems.make(problems.miscounted, 1050, 5_000, 2)
     result, answer = check(x, y, 7)

@@ -23,8 +23,8 @@ SCAN_VALUES, MASK_ROWS = 2**19, 2**22  # to copy at once, and for a compiled loo
 # A value strays when it lies this many half-widths of the central 90% from their middle: 6.6 deviations, if
 # normal.
 REACH = 4
-# With this many rows a pass is dear, so what counts is how far the highest power grows. It may grow this much
-# more in rows that the sample misses than in those that it has; past that, the tail shapes the polynomial.
+# At degree 1, and from this many rows, a scan is dear beside what it saves, so what counts is how far the
+# highest power grows: up to `GROWTH` on any row, and up to `SEEN_GROWTH` on those of the rough sample.
 LONG_ROWS, GROWTH, SEEN_GROWTH = 2**18, 256, 40
 TAIL_ROWS, TAIL_SHARE = 6_000, 0.02  # at least this many then stray, and at most four times as many
 
@@ -51,7 +51,7 @@ class Coverage:
         return self.sample(max(ROUGH_ROWS, 4 * len(self.strays or ())), 0)
 
     def spans(self, low: Array, high: Array) -> bool:
-        """Whether no value in this range would stray."""
+        """Whether this range lies within the box."""
         return bool(((low >= self.box[0]) & (high <= self.box[1])).all())
 
     def distances(self, x: Tensor, unit: Array) -> Tensor:
@@ -61,10 +61,7 @@ class Coverage:
     def sample(self, size: int, seed: int | np.random.Generator) -> Sample:
         """At most `size` rows, of which strays take up to a quarter. Unsplit ones all come on top."""
         if self.unsplit:
-            if self.levels or len(self.bulk) <= 3 * size:
-                return self.bulk
-            outside = Kernels.outside(self.bulk.rows.x, Fence.around(self.box))
-            return self.bulk.thinned_besides(outside, min(size + int(outside.sum()), len(outside)), seed)
+            return self._besides_unsplit(size, seed)
         if self.strays is None:
             return self.rough if len(self.rough) == size else self.bulk.thinned(size, seed)
         strays, random = self.strays, np.random.default_rng(seed)
@@ -73,6 +70,13 @@ class Coverage:
             sampler.offer(strays.rows, _importance(strays.rows.x, self), strays.counts())
             strays = sampler.sample()
         return Sample.join([self.bulk.thinned(size - len(strays), random), strays])
+
+    def _besides_unsplit(self, size: int, seed: int | np.random.Generator) -> Sample:
+        if self.levels or len(self.bulk) <= 3 * size:  # the box tells no rare level, and choosing has a cost
+            return self.bulk
+        outside = Kernels.outside(self.bulk.rows.x, Fence.around(self.box))
+        size += int(outside.sum())
+        return self.bulk.thinned_besides(outside, size, seed) if size < len(self.bulk) else self.bulk
 
 
 def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverage:
@@ -92,8 +96,8 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
             np.where(width > 0, width, np.where(spread > 0, spread, 1))
             for spread in (inputs.high - inputs.low, inputs.deviation)
         )
-    long = degree == 1 or (survey.rows >= LONG_ROWS and degree)
-    box = _box_for_degree(survey, x, central, median, degree) if long else _box(central, REACH)
+    by_growth = degree == 1 or (degree > 1 and survey.rows >= LONG_ROWS)
+    box = _box_for_degree(survey, x, central, median, degree) if by_growth else _box(central, REACH)
     plain = Coverage(sample, None, rough, median, width, unit, box, levels)
     stepped = coarse if at_hand else levels
     if len(rough) == survey.rows or (not stepped and plain.spans(inputs.low, inputs.high)):

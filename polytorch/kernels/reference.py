@@ -110,7 +110,7 @@ class Kernels:
     def outside(x: Tensor, fence: Fence) -> Tensor:
         """(rows,): true for those that are outside the fence."""
         values = nimble(x.double())
-        inside: Nimble = True
+        inside = nimble(x.new_ones(len(x), dtype=torch.bool))
         for column, (start, stop) in enumerate(pairwise(fence.starts.tolist())):
             value, within = values[:, column], False
             for low, high in zip(

@@ -85,7 +85,7 @@ def _from_stripes(objective: Objective, dtype: torch.dtype) -> Excerpt:
     problem.data.rows_read += stripes.rows + apart
     box, stands_for = None if strays is None else problem.coverage.box, len(rows) / stripes.rows
     products = as_array(kernels.products(rows, dtype, stripes, box)) * stands_for
-    if strays is not None:
+    if strays is not None:  # one at a rare level within the box may count twice, which the slack allows for
         products += as_array(kernels.products(strays.weighted, dtype))
     return Excerpt(products, dtype, stripes.rows + apart, stands_for, strays)
 

@@ -132,7 +132,7 @@ class Preconditioning:
         if problem.size <= FEW_TERMS or cheaper_to_factor or unlikely:
             return None
         lowest, larger = self._lowest_curvature(size), min(len(coverage.bulk), problem.survey.rows // 16)
-        # A high degree rests on the few rows in the corners, so a small sample can fail by itself.
+        # A small sample can fail by itself, as it does at a high degree for lack of rows in the corners.
         return self._lowest_curvature(larger) if lowest is None and larger >= 3 * size else lowest
 
     def _lowest_curvature(self, size: int) -> float | None:

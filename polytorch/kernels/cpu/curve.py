@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from polytorch.kernels.cpu import tiles
 from polytorch.kernels.cpu.layout import Numbers
-from polytorch.kernels.cpu.runner import Array, aligned, run, sum_chunking
+from polytorch.kernels.cpu.runner import Array, aligned, run
 from polytorch.kernels.cpu.simd import REGISTER_BYTES
 
 STRIDE = 4
@@ -22,11 +22,11 @@ class Curve:
         self._scaling = (numbers.center[0], numbers.scale[0]), target, (0.0, 1.0)
 
     def gradient(
-        self, matrices: tuple[Array, ...], weights: Array, kind: DTypeLike, figures: Array | None = None
+        self, matrices: tuple[Array, ...], weights: Array, kind: DTypeLike, size: int, figures: Array | None
     ) -> Array:
-        """`figures` are as `tiles.gradient` fills them, in as many chunks."""
+        """In chunks of `size` rows. `figures` are as `tiles.gradient` fills them."""
         cells, lanes = len(weights) + 1, REGISTER_BYTES // np.dtype(kind).itemsize  # the loss comes first
-        size, chunks = sum_chunking(len(matrices[0]), cells)
+        chunks = -(-len(matrices[0]) // size)
         numbers = tuple(
             tuple(each.astype(kind)) for each in (*self._recurrence, self._change @ weights[:, 0])
         )

@@ -101,7 +101,7 @@ class NumbaKernels(Kernels):
     @np.errstate(all="ignore")
     def gradient_and_extent(self, rows: Rows, weights: Tensor) -> tuple[Tensor, Extent]:
         inputs, targets, numbers = rows.x.shape[1], weights.shape[1], self.basis.numbers
-        _, chunks = sum_chunking(len(rows), targets * (1 + self._layout.cell_count))
+        _, chunks = sum_chunking(len(rows), self._cells(targets))
         figures = aligned((chunks, 2 * (inputs + targets), REGISTER_BYTES // 8), np.float64, 0)
         low, high = figures[:, :inputs], figures[:, inputs : 2 * inputs]
         low[:], high[:] = np.inf, -np.inf
@@ -145,10 +145,9 @@ class NumbaKernels(Kernels):
     ) -> Tensor:
         layout, kind, (terms, targets) = self._layout, NUMPY_DTYPE[dtype], weights.shape
         curve = rows.x.shape[1] == targets == 1 and terms - 1 in UNROLLED_DEGREES
+        size, chunks = sum_chunking(len(rows), cells := self._cells(targets))
         if curve and huber is None and len(rows) >= UNROLLED_ROWS:
-            return torch.from_numpy(self._curve.gradient(_matrices(rows), weights, kind, figures))
-        cells = targets * (1 + layout.cell_count)  # each target's loss, then its strips
-        size, chunks = sum_chunking(len(rows), cells)
+            return torch.from_numpy(self._curve.gradient(_matrices(rows), weights, kind, size, figures))
         out, sums = np.zeros((chunks, cells)), np.empty((terms + 1, targets))
         thresholds = np.empty(0, kind) if huber is None else huber.numpy().astype(kind)
         arguments = (layout, self._numbers_in(dtype), self._cell_weights(weights, dtype), thresholds, out)
@@ -163,6 +162,10 @@ class NumbaKernels(Kernels):
         totals = out.sum(0).reshape(targets, -1).T
         sums[:-1], sums[-1] = totals[1:][layout.cells] * self._gains[:, None], totals[0]
         return torch.from_numpy(sums)
+
+    def _cells(self, targets: int) -> int:
+        """Each target's loss, then its strips."""
+        return targets * (1 + self._layout.cell_count)
 
     @cached_property
     def _curve(self) -> Curve:

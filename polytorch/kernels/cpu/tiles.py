@@ -80,7 +80,7 @@ def evaluate(
 @kernel
 def design(
     x: Array,
-    root: Array,
+    roots: Array,
     layout: Layout,
     numbers: Numbers,
     gains: Array,
@@ -98,7 +98,7 @@ def design(
             place = whole_tile(row, x, table)
             read_columns(x, place, numbers.center, numbers.scale, table, layout.first_slots)
             expand(layout, numbers, table)
-            read_weights(root, place, 0, table, root_slot)
+            read_weights(roots, place, 0, table, root_slot)
             scale = load(table, root_slot)
             for term in range(len(gains)):
                 product = load(table, layout.pairs[term, 0]) * load(table, layout.pairs[term, 1])
