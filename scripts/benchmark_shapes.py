@@ -74,6 +74,7 @@ class Group(NamedTuple):
             shape = Shape(rows, inputs, degree, *(random.choice(each).item() for each in kinds))
             terms = min(self.most_terms, rows // 3, self.values / rows, (self.work / rows) ** 0.5)
             fits = 8 * rows * (inputs + shape.targets) <= MOST_BYTES
+            fits &= (shape.kind, shape.form) != ("lognormal", "float32") or degree < 16  # or peers overflow
             if fits and self.least_terms <= shape.terms <= terms and degree >= self.least_degree:
                 yield shape
 

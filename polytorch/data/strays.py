@@ -23,8 +23,8 @@ SCAN_VALUES, MASK_ROWS = 2**19, 2**22  # to copy at once, and for a compiled loo
 # A value strays when it lies this many half-widths of the central 90% from their middle: 6.6 deviations, if
 # normal.
 REACH = 4
-# At degree 1, and from this many rows, a scan is dear beside what it saves, so what counts is how far the
-# highest power grows: up to `GROWTH` on any row, and up to `SEEN_GROWTH` on those of the rough sample.
+# What counts is really how far the highest power grows: up to `GROWTH` on any row, and up to `SEEN_GROWTH` on
+# those of the rough sample. That rule serves where a scan is dear beside what it saves, or costs nothing.
 LONG_ROWS, GROWTH, SEEN_GROWTH = 2**18, 256, 40
 TAIL_ROWS, TAIL_SHARE = 6_000, 0.02  # at least this many then stray, and at most four times as many
 
@@ -96,7 +96,11 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
             np.where(width > 0, width, np.where(spread > 0, spread, 1))
             for spread in (inputs.high - inputs.low, inputs.deviation)
         )
-    by_growth = degree == 1 or (degree > 1 and survey.rows >= LONG_ROWS)
+    by_growth = (
+        degree == 1
+        or (degree > 1 and survey.rows >= LONG_ROWS)
+        or (degree > 4 and at_hand and rough is not sample)
+    )
     box = _box_for_degree(survey, x, central, median, degree) if by_growth else _box(central, REACH)
     plain = Coverage(sample, None, rough, median, width, unit, box, levels)
     stepped = coarse if at_hand else levels
