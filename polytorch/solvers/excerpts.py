@@ -22,7 +22,7 @@ from polytorch.solvers.products import square
 
 MOST_TARGETS = 100  # as their products with one another come too
 ENOUGH_STRIPED = 100_000  # rows to a term, after which more seldom save a pass
-DEAR_WORK = 1e9  # rows × terms²
+DEAR_TERMS, DEAR_WORK = 24, 1e9  # the latter is rows × terms²
 MOST_ERROR = 1e-3  # that rounding may leave in a factor
 
 
@@ -68,7 +68,7 @@ def longest(design: Nimble, most: int) -> Nimble:
 def _promising(objective: Objective) -> list[torch.dtype]:
     """The arithmetics to try. Where a failure would be dear, a small sample first rules out the hopeless."""
     problem, dtypes = objective.problem, list(dict.fromkeys([objective.rough_dtype, torch.float64]))
-    if problem.survey.rows * problem.size**2 < DEAR_WORK:
+    if problem.size < DEAR_TERMS or problem.survey.rows * problem.size**2 < DEAR_WORK:
         return dtypes
     sample = problem.coverage.with_every_stray()
     problem.data.rows_read += len(sample)
