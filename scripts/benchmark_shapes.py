@@ -108,6 +108,7 @@ if __name__ == "__main__":
         group = GROUPS[name]
         contest = getattr(contests, group.contest or name)
         shapes = islice(group.shapes([options.seed, *name.encode()]), options.count or group.count)
-        ratios = [contest(*shape.data(), shape.degree).run(str(shape)) for shape in shapes]
+        runs = (contest(*shape.data(), shape.degree).run(str(shape)) for shape in shapes)
+        ratios = [ratio for ratio in runs if ratio is not None]
         spread = f"{min(ratios):.2f}× to {max(ratios):.1f}×, median {statistics.median(ratios):.1f}×"
         print(f"{name}: {spread}; {sum(ratio < 1 for ratio in ratios)} of {len(ratios)} are slower\n")

@@ -32,12 +32,17 @@ class Contest(NamedTuple):
     theirs: Callable[[], Any]
     accuracy: Callable[[Any, Any], str]  # from the two answers
 
-    def run(self, title: str) -> float:
-        """Print the medians, and return how many times faster polytorch is."""
+    def run(self, title: str) -> float | None:
+        """Print the medians, and return how many times faster polytorch is, unless the peer fails."""
         self.ours()  # compiles, if the cache is cold
         mine, other, repeats = [], [], 3
         for _ in range(ROUNDS):  # in turns, as the machine's speed drifts
-            (a, answer), (b, reference) = timed(self.ours, repeats), timed(self.theirs, repeats)
+            a, answer = timed(self.ours, repeats)
+            try:
+                b, reference = timed(self.theirs, repeats)
+            except ValueError as error:
+                print(f"{title}  {self.peer} failed: {str(error).splitlines()[0]}", flush=True)
+                return None
             mine, other, repeats = mine + a, other + b, 25 if max(a + b) < 0.02 else 3
             if max(a + b) > LONG_SECONDS:
                 break

@@ -130,7 +130,10 @@ def _box_for_degree(survey: Survey, rough: NDArray[Any], central: Array, median:
     lowest, highest = median + SEEN_GROWTH ** (1 / degree) * (central - median)
     if len(suspects := np.flatnonzero((survey.inputs.low < lowest) | (survey.inputs.high > highest))):
         values = np.sort(rough.T[suspects])
-        below, above = values[:, 0] < lowest[suspects], values[:, -1] > highest[suspects]
+        least, most = values[:, 0], values[:, -1]
+        if len(rough) < ROUGH_ROWS:  # too few to be sure of showing a tail
+            least, most = survey.inputs.low[suspects], survey.inputs.high[suspects]
+        below, above = least < lowest[suspects], most > highest[suspects]
         share = min(TAIL_ROWS / survey.rows, TAIL_SHARE) / max(below.sum() + above.sum(), 1)
         depth, low, high = math.ceil(share * len(rough)), suspects[below], suspects[above]
         floor[low] = floor[low].clip(values[below, depth], values[below, 4 * depth])
