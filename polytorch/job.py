@@ -128,7 +128,7 @@ class Job:
         settings, seconds = self._changed({"degree": search.degree}), self.seconds + clock() - started
         return replace(self, settings=settings, searching=False, search=search, seconds=seconds)
 
-    def problem(self, model: Polynomial | None = None, **changes: object) -> Problem:
+    def problem(self, model: Polynomial | None = None, descending: bool = True, **changes: object) -> Problem:
         """The objective, with these changes to the settings. A model keeps its scaling, or gets one here."""
         data, survey = self.selection.training.data, self.selection.training.survey
         settings = self._changed(changes)
@@ -138,7 +138,7 @@ class Job:
                     "the model's scaling left out powers that these data can carry; call fit_scaling on them"
                 )
             return Problem(data, survey, self.coverage, model.basis(data.device), settings)
-        steered = settings.precondition == "auto" and settings.precision != "float32"
+        steered = descending and settings.precondition == "auto" and settings.precision != "float32"
         lean = steered and self.kernels is Kernels and survey.sample.stands_for is None and model is None
         terms, scales = fit_basis(
             settings, survey, self.coverage, settings.seed, settings.loss == "huber", lean

@@ -90,7 +90,7 @@ def solve(job: Job, method: Method = "auto", **changes: object) -> Result:
     """The closed form, with these changes to the settings and with no warnings."""
     data = job.selection.training.data
     started, rows_before = data.journal.clock(), data.rows_read
-    problem = job.problem(None, **changes | {"precondition": "none"})  # so it is scaled in full
+    problem = job.problem(None, descending=False, **changes)
     solution = solve_exactly(problem, method)
     evidence = gather_evidence(problem, solution, job.settings, Kernels(problem.basis))
     rows_seen, data.rows_read = data.rows_read, rows_before

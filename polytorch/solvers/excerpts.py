@@ -16,14 +16,13 @@ from polytorch.host import CPU, Array, Nimble, as_array, dots, library
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.stripes import Stripes
 from polytorch.solvers.factor import cholesky
-from polytorch.solvers.objective import Objective, Slope
+from polytorch.solvers.objective import MOST_ERROR, Objective, Slope
 from polytorch.solvers.problem import Problem
 from polytorch.solvers.products import square
 
 MOST_TARGETS = 100  # as their products with one another come too
 ENOUGH_STRIPED = 100_000  # rows to a term, after which more seldom save a pass
 DEAR_TERMS, DEAR_WORK = 24, 1e9  # the latter is rows × terms²
-MOST_ERROR = 1e-3  # that rounding may leave in a factor
 
 
 class Excerpt(NamedTuple):

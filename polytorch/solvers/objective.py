@@ -20,6 +20,8 @@ from polytorch.solvers.huber import estimate_threshold, first_threshold
 from polytorch.solvers.problem import Problem
 from polytorch.solvers.products import gram, gram_rows
 
+MOST_ERROR = 1e-3  # that rounding may leave in a factor
+
 
 class Slope(NamedTuple):
     gradient: Nimble  # (size, targets): half that of the summed loss and the penalty
@@ -113,7 +115,7 @@ class Objective:
     def factor(self, rows: Rows) -> Factor:
         """Of the same, in float64: Cholesky's where that is accurate, and otherwise from QR."""
         problem = self.problem
-        if len(rows) >= problem.size and (factor := cholesky(self.gram(rows, torch.float64), 1e-3)):
+        if len(rows) >= problem.size and (factor := cholesky(self.gram(rows, torch.float64), MOST_ERROR)):
             return factor
         penalty = [] if problem.penalty is None else [problem.penalty]
         chunks = chain(map(self._design, self._chunks(rows, chunk_rows)), penalty)

@@ -24,9 +24,9 @@ from polytorch.kernels.reference import Kernels, without_tf32
 from polytorch.kernels.rows import Rows
 from polytorch.model.scaling import FEW_TERMS
 from polytorch.solvers.directions import conjugate_points
-from polytorch.solvers.excerpts import MOST_ERROR, Excerpt, excerpts, longest
+from polytorch.solvers.excerpts import Excerpt, excerpts, longest
 from polytorch.solvers.factor import Factor, Identity, cholesky, refuse_unfactorable
-from polytorch.solvers.objective import Objective
+from polytorch.solvers.objective import MOST_ERROR, Objective
 from polytorch.solvers.problem import Problem
 from polytorch.solvers.trial import Float32Error, try_float32
 
@@ -47,8 +47,7 @@ PROBE_MARGIN = 4.0  # by which the lowest curvature on all rows may fall short o
 class Preconditioner:
     factor: Factor
     slack: float  # the loss is at most slack · gᵀMg above the optimum
-    rows: int = 0  # that it was built from
-    sample: Sample | None = None  # those rows, unless they were an excerpt
+    sample: Sample | None = None  # it was built from this, or from the excerpt, or is the identity
     excerpt: Excerpt | None = None
     complete: bool = True  # false if the data may have directions that the factor lacks
     float32_error: Float32Error | None = None  # if that has been tried
@@ -56,6 +55,10 @@ class Preconditioner:
     @property
     def exact(self) -> bool:
         return self.sample is not None and self.sample.stands_for is None
+
+    @property
+    def rows(self) -> int:
+        return self.excerpt.rows if self.excerpt else len(self.sample or ())
 
 
 class Preconditioning:
@@ -157,7 +160,7 @@ class Preconditioning:
         slack = (
             1.01 if sample.stands_for is None else (1 + FACTOR_SLACK) * self._overstatement(factor, sample)
         )
-        return Preconditioner(factor, slack, len(sample), sample, float32_error=error)
+        return Preconditioner(factor, slack, sample, float32_error=error)
 
     def _from_excerpt(self, excerpt: Excerpt) -> Preconditioner | None:
         factor = cholesky(self._problem.curvature_in(excerpt.products, excerpt.dtype), MOST_ERROR)
@@ -168,7 +171,7 @@ class Preconditioning:
             return None
         most = excerpt.stands_for + (self._overstatement(factor, excerpt.strays) if excerpt.strays else 0)
         slack = (1 + FACTOR_SLACK) * most
-        return Preconditioner(factor, slack, excerpt.rows, excerpt=excerpt, float32_error=error)
+        return Preconditioner(factor, slack, excerpt=excerpt, float32_error=error)
 
     def _overstatement(self, factor: Factor, sample: Sample) -> float:
         """A row that stands for k overstates the curvature at most k times. Where every direction rests on
