@@ -174,4 +174,4 @@ def check_stripes_and_fences(kernels_class, case):
     fence = Fence.of([np.array([[box[0, 0], level], [box[1, 0], level]]), *free])
     first = wide(rows.x)[:, 0]
     inside = ((first >= box[0, 0]) & (first <= box[1, 0])) | (first == level)
-    assert np.array_equal(kernels.outside(rows.x, fence), ~inside)
+    assert np.array_equal(kernels.outside(rows.x, fence), np.flatnonzero(~inside))

@@ -153,7 +153,7 @@ def _held_out(objective: _Without, ends: list[int], random: np.random.Generator)
     """
     problem, rows = objective.problem, objective.held_out
     highest, preconditioner = objective.trained(random)
-    sample = (preconditioner.sample or problem.coverage.whole()).weighted
+    sample = (preconditioner.sample or problem.coverage.whole).weighted
     prefixes = Prefixes(preconditioner.factor, ends)
     losses = []
     for target in range(problem.targets):

@@ -10,10 +10,10 @@ import numpy as np
 from polytorch.data.dataset import Dataset
 from polytorch.data.sampling import Sample
 from polytorch.data.selection import Part, Selection
-from polytorch.data.source import Resident
 from polytorch.data.strays import ROUGH_ROWS, Coverage, cover
-from polytorch.data.survey import Columns, Survey, UnusableRows, take_survey
+from polytorch.data.survey import Columns, Survey, UnusableRows, column_figures
 from polytorch.errors import InputError
+from polytorch.host import as_array
 from polytorch.kernels.reference import Extent, Kernels
 from polytorch.kernels.rows import Rows
 
@@ -32,21 +32,21 @@ def guess(data: Dataset, kernels: type[Kernels], degree: int, seed: int) -> tupl
     survey = Survey(rows, float(rows), 1.0, *_columns(sample.rows, data), sample, rows, guessed=True)
     coverage = cover(Part(data, survey), kernels, degree, seed)
     if coverage.strays is not None:
-        inputs, targets = _columns(coverage.whole().weighted, data)
+        inputs, targets = _columns(coverage.whole.weighted, data)
         survey = replace(survey, inputs=inputs, targets=targets)
     return Selection(Part(data, survey), None, 0), coverage
 
 
 def _columns(sample: Rows, data: Dataset) -> tuple[Columns, Columns]:
     """The figures of the inputs and of the targets. One that seems constant may not be."""
-    drawn = Dataset.of(Resident(sample, data.source.schema), data.device)
+    weight = len(sample) if sample.weight is None else float(as_array(sample.weight).sum())
     try:
-        survey = take_survey(drawn, Kernels, len(sample), 0)
+        inputs, targets = column_figures(as_array(Kernels.summarise(sample)), weight, data.source.schema)
     except (UnusableRows, InputError):
         raise WrongGuess from None
-    if not (survey.inputs.deviation.all() and survey.targets.deviation.all()):
+    if not all(inputs.deviation.tolist() + targets.deviation.tolist()):
         raise WrongGuess
-    return survey.inputs, survey.targets
+    return inputs, targets
 
 
 def confirmed(survey: Survey, coverage: Coverage, extent: Extent) -> Survey:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polytorch.data.workers import Workers
-from polytorch.host import CPU, Array, Nimble, as_array, filled, nimble, to_device
-from polytorch.kernels.rows import Rows, positions, take
+from polytorch.host import CPU, Array, Nimble, filled, nimble, to_device
+from polytorch.kernels.rows import Rows, all_but, positions, take
 
 REMEMBERED_ROWS = 65_536
 
@@ -32,8 +32,8 @@ class Sample:
     def counts(self) -> Tensor:
         return filled((len(self),), 1, self.rows.x.device) if self.stands_for is None else self.stands_for
 
-    def where(self, mask: Tensor) -> "Sample":
-        index = positions(mask)
+    def without(self, index: Tensor) -> "Sample":
+        index = all_but(index, len(self))
         return Sample(self.rows.take(index), take(self.counts(), index))
 
     def thinned(self, size: int, seed: int | np.random.Generator) -> "Sample":
@@ -47,10 +47,10 @@ class Sample:
             counts = take(self.stands_for, index).mul_(len(self) / size)
         return Sample(self.rows.take(index), counts)
 
-    def thinned_besides(self, certain: Nimble, size: int, seed: int | np.random.Generator) -> "Sample":
+    def thinned_besides(self, certain: NDArray[Any], size: int, seed: int | np.random.Generator) -> "Sample":
         """`even_besides`, of a sample that is every row."""
         index, counts = (
-            to_device(each, self.rows.x.device) for each in even_besides(as_array(certain), size, seed)
+            to_device(each, self.rows.x.device) for each in even_besides(certain, len(self), size, seed)
         )
         return Sample(self.rows.take(index), counts)
 
@@ -70,14 +70,14 @@ def even_positions(rows: int, size: int, seed: int | np.random.Generator) -> NDA
 
 
 def even_besides(
-    certain: NDArray[Any], size: int, seed: int | np.random.Generator
+    certain: NDArray[Any], rows: int, size: int, seed: int | np.random.Generator
 ) -> tuple[NDArray[Any], Array]:
-    """At most `size` positions, with what each stands for: all in the mask, and an even draw of the rest."""
-    (taken,) = certain.nonzero()
-    drawn = even_positions(len(certain), size - len(taken), seed)
-    index = np.concatenate([taken, drawn[~certain[drawn]]])
-    counts = np.full(len(index), len(certain) / len(drawn))
-    counts[: len(taken)] = 1
+    """At most `size` positions, with what each stands for: the certain ones, and an even draw of the rest."""
+    drawn, free = even_positions(rows, size - len(certain), seed), np.ones(rows, bool)
+    free[certain] = False
+    index = np.concatenate([certain, drawn[free[drawn]]])
+    counts = np.full(len(index), rows / len(drawn))
+    counts[: len(certain)] = 1
     return index, counts
 
 

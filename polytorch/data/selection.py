@@ -42,6 +42,29 @@ def select_rows(
     validation: float = 0.0,
     missing: Missing | None = None,
 ) -> Selection:
+    # Clean data, the usual case, pay for no search.
+    try:
+        return Selection(*_split(data, kernels, sample_size, seed, validation, None), dropped_rows=0)
+    except UnusableRows:
+        dropped = _count_missing(data, missing or data.source.missing)
+    try:
+        return Selection(*_split(data, kernels, sample_size, seed, validation, _usable), dropped_rows=dropped)
+    except UnusableRows as error:
+        causes = [f"{dropped:,} have a missing value"] * bool(dropped) + [
+            f"validation is {validation:g}"
+        ] * bool(validation)
+        cause = " and ".join(causes) or "every weight is zero"
+        raise InputError(f"no rows are left for {error}, out of {data.source.span:,}: {cause}") from None
+
+
+def _split(
+    data: Dataset,
+    kernels: type[Kernels],
+    sample_size: int,
+    seed: int,
+    validation: float,
+    usable: Callable[[Rows], Tensor] | None,
+) -> tuple[Part, Part | None]:
     def surveyed(rows: Dataset, name: str) -> Part:
         rows = rows.cached()
         try:
@@ -49,33 +72,18 @@ def select_rows(
         except UnusableRows:
             raise UnusableRows(name) from None
 
-    def split(usable: Callable[[Rows], Tensor] | None) -> tuple[Part, Part | None]:
-        if not validation:
-            return surveyed(data.filtered(lambda rows, _: usable(rows)) if usable else data, "training"), None
-        held_out = _held_out(data.source.span, validation, seed)
+    if not validation:
+        return surveyed(data.filtered(lambda rows, _: usable(rows)) if usable else data, "training"), None
+    held_out = _held_out(data.source.span, validation, seed)
 
-        def side(wanted: bool) -> Dataset:
-            def keep(rows: Rows, start: int) -> Tensor:
-                mask = (held_out(start, len(rows)) == wanted).to(rows.x.device)
-                return mask & usable(rows) if usable else mask
+    def side(wanted: bool) -> Dataset:
+        def keep(rows: Rows, start: int) -> Tensor:
+            mask = (held_out(start, len(rows)) == wanted).to(rows.x.device)
+            return mask & usable(rows) if usable else mask
 
-            return data.filtered(keep)
+        return data.filtered(keep)
 
-        return surveyed(side(False), "training"), surveyed(side(True), "validation")
-
-    # Clean data, the usual case, pay for no search.
-    try:
-        return Selection(*split(None), dropped_rows=0)
-    except UnusableRows:
-        dropped = _count_missing(data, missing or data.source.missing)
-    try:
-        return Selection(*split(_usable), dropped_rows=dropped)
-    except UnusableRows as error:
-        causes = [f"{dropped:,} have a missing value"] * bool(dropped) + [
-            f"validation is {validation:g}"
-        ] * bool(validation)
-        cause = " and ".join(causes) or "every weight is zero"
-        raise InputError(f"no rows are left for {error}, out of {data.source.span:,}: {cause}") from None
+    return surveyed(side(False), "training"), surveyed(side(True), "validation")
 
 
 def _usable(rows: Rows) -> Tensor:

@@ -1,7 +1,10 @@
 """The rows that an even sample misses but that shape a polynomial: far tails and rare levels."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -11,15 +14,17 @@ from torch import Tensor
 from polytorch.data.sampling import PrioritySampler, Sample, even_positions
 from polytorch.data.selection import Part
 from polytorch.data.survey import Survey
-from polytorch.host import Array, as_array, library, nimble, to_device
+from polytorch.data.workers import Workers
+from polytorch.host import Array, as_array, beside, library, nimble, to_device
+from polytorch.kernels.basis import standardise
 from polytorch.kernels.fence import Fence
 from polytorch.kernels.reference import Kernels
-from polytorch.kernels.rows import positions
+from polytorch.kernels.rows import Rows
 
 ROUGH_ROWS = 4_096
 GLIMPSE_ROWS = 512  # of those, for a first look at each input
 STRAY_ROWS, STRAY_SHARE, STRAY_VALUES = 8_192, 1 / 512, 2**20
-SCAN_VALUES, MASK_ROWS = 2**19, 2**22  # to copy at once, and for a compiled loop that copies none
+SCAN_VALUES, SCAN_ROWS = 2**19, 2**22  # to copy at once, and for a compiled loop that copies none
 # A value strays when it lies this many half-widths of the central 90% from their middle: 6.6 deviations, if
 # normal.
 REACH = 4
@@ -43,6 +48,7 @@ class Coverage:
     levels: dict[int, Array]  # the distinct values of the inputs that have no more of them than asked
     unsplit: bool = False  # there are strays, but `bulk` is every row, so they have been left in it
 
+    @cached_property
     def whole(self) -> Sample:
         return self.bulk if self.strays is None else Sample.join([self.bulk, self.strays])
 
@@ -52,18 +58,22 @@ class Coverage:
 
     def spans(self, low: Array, high: Array) -> bool:
         """Whether this range lies within the box."""
-        return bool(((low >= self.box[0]) & (high <= self.box[1])).all())
+        return all(((low >= self.box[0]) & (high <= self.box[1])).tolist())
 
     def distances(self, x: Tensor, unit: Array) -> Tensor:
         """(rows,): how many of these units from the median each row's furthest value lies."""
-        return ((x - to_device(self.median, x.device)).abs_() / to_device(unit, x.device)).amax(1)
+        values = nimble(x)
+        offsets = standardise(values, beside(values, self.median), beside(values, 1 / unit), ())
+        return to_device(library(values).amax(abs(offsets), 0), x.device)
 
     def sample(self, size: int, seed: int | np.random.Generator) -> Sample:
-        """At most `size` rows, of which strays take up to a quarter. Unsplit ones all come on top."""
+        """At most `size` rows. Where not all fit, strays get a quarter. Unsplit ones come on top."""
         if self.unsplit:
             return self._besides_unsplit(size, seed)
         if self.strays is None:
             return self.rough if len(self.rough) == size else self.bulk.thinned(size, seed)
+        if len(self.bulk) + len(self.strays) <= size:
+            return self.whole
         strays, random = self.strays, np.random.default_rng(seed)
         if len(strays) > size // 4:
             sampler = PrioritySampler(size // 4, strays.rows[:0], int(random.integers(2**63)))
@@ -74,8 +84,8 @@ class Coverage:
     def _besides_unsplit(self, size: int, seed: int | np.random.Generator) -> Sample:
         if self.levels or len(self.bulk) <= 3 * size:  # the box tells no rare level, and choosing has a cost
             return self.bulk
-        outside = Kernels.outside(self.bulk.rows.x, Fence.around(self.box))
-        size += int(outside.sum())
+        outside = as_array(Kernels.outside(self.bulk.rows.x, Fence.around(self.box)))
+        size += len(outside)
         return self.bulk.thinned_besides(outside, size, seed) if size < len(self.bulk) else self.bulk
 
 
@@ -91,7 +101,7 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
     levels = {column: np.unique(seen[:, column]).astype(float) for column in coarse}
     levels = {column: values for column, values in levels.items() if len(values) <= degree}
     width = unit = central[1] - central[0]
-    if not width.all():
+    if not all(width.tolist()):
         width, unit = (
             np.where(width > 0, width, np.where(spread > 0, spread, 1))
             for spread in (inputs.high - inputs.low, inputs.deviation)
@@ -145,26 +155,38 @@ def _with_strays(part: Part, kernels: type[Kernels], plain: Coverage, degree: in
     """One pass, for the rows that lie far out or at a level that `plain` has not seen."""
     data, sample, levels = part.data, plain.bulk, dict(plain.levels)
     fence, inputs = _fence(plain, part.survey), len(plain.median)
-    size = max(min(int(STRAY_SHARE * part.survey.rows), STRAY_VALUES // inputs), STRAY_ROWS)
-    sampler = PrioritySampler(size, sample.rows[:0], seed + data.workers.rank)
     most = max(SCAN_VALUES * (128 if data.device.type == "cuda" else 1) // inputs, 1)
-    for rows in data.batches("scaling", MASK_ROWS if kernels.name == "numba" else most):
-        index = positions(kernels.outside(rows.x, fence))
-        for found in map(rows.take, index.split(most) if len(index) else ()):
-            sampler.offer(found, _importance(found.x, plain))
-            x = nimble(found.x)
-            for column in [column for column, seen in levels.items() if len(seen) <= degree]:
-                levels[column] = np.union1d(
-                    levels[column], as_array(library(x).unique(x[:, column])[: degree + 1])
-                )
-    strays = sampler.sample(data.workers)
-    usual = ~kernels.outside(sample.rows.x, fence)
+
+    def scan() -> Iterator[Rows]:
+        for rows in data.batches("scaling", SCAN_ROWS if kernels.name == "numba" else most):
+            index = kernels.outside(rows.x, fence)
+            for found in map(rows.take, index.split(most) if len(index) > most else [index]):
+                x = nimble(found.x)
+                for column in [column for column, seen in levels.items() if len(seen) <= degree]:
+                    shown = as_array(library(x).unique(x[:, column])[: degree + 1])
+                    levels[column] = np.union1d(levels[column], shown)
+                yield found
+
+    size = max(min(int(STRAY_SHARE * part.survey.rows), STRAY_VALUES // inputs), STRAY_ROWS)
+    strays = _furthest(scan(), size, plain, seed, data.workers)
     parts = data.workers.gather(levels)
     levels = {column: np.unique(np.concatenate([each[column] for each in parts])) for column in levels}
     levels = {column: values for column, values in levels.items() if len(values) <= degree}
     if not len(strays):
         return replace(plain, levels=levels)
-    return replace(plain, bulk=sample.where(usual), strays=strays, levels=levels)
+    bulk = sample.without(kernels.outside(sample.rows.x, fence))
+    return replace(plain, bulk=bulk, strays=strays, levels=levels)
+
+
+def _furthest(parts: Iterator[Rows], size: int, plain: Coverage, seed: int, workers: Workers) -> Sample:
+    """At most `size` of these rows, drawn by how far out they lie."""
+    first = list(islice(parts, 2))
+    if len(first) == 1 == workers.count and len(first[0]) <= size:
+        return Sample(first[0], Sample(first[0]).counts())
+    sampler = PrioritySampler(size, plain.bulk.rows[:0], seed + workers.rank)
+    for rows in filter(len, chain(first, parts)):
+        sampler.offer(rows, _importance(rows.x, plain))
+    return sampler.sample(workers)
 
 
 def _fence(plain: Coverage, survey: Survey) -> Fence:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from polytorch.data.dataset import Dataset
 from polytorch.data.sampling import Sample
+from polytorch.data.schema import Schema
 from polytorch.errors import InputError
 from polytorch.host import Array, to_host
 from polytorch.kernels.reference import Kernels
@@ -65,25 +66,33 @@ def take_survey(data: Dataset, kernels: type[Kernels], sample_size: int, seed: i
         *[(1.0, float(batch.rows)) if batch.weight is None else batch.weight.tolist() for batch in batches],
         strict=True,
     )
-    low, high, linear, square, pivot = summaries[0] if len(batches) == 1 else _merged(summaries, weights)
-    total = sum(weights)
-    if not (min(lightest) > 0 and math.isfinite(sum(square.tolist(), total))):
+    if not min(lightest) > 0:
         raise UnusableRows
-    for column, spread in enumerate((high - low).tolist()):
-        if 0 < spread < SMALLEST_RANGE:
-            name = (data.source.schema.inputs + data.source.schema.targets)[column].name
-            raise InputError(f"{name!r} varies by less than the limit of {SMALLEST_RANGE:g}; change its unit")
-    offset = linear / total
-    figures = low, high, pivot + offset, np.sqrt(np.maximum(square - offset * linear, 0) / total)
-    inputs = len(data.source.schema.inputs)
+    summary, total = summaries[0] if len(batches) == 1 else _merged(summaries, weights), sum(weights)
     return Survey(
         sum(batch.rows for batch in batches),
         total,
         min(lightest),
-        Columns._make([values[:inputs] for values in figures]),
-        Columns._make([values[inputs:] for values in figures]),
+        *column_figures(summary, total, data.source.schema),
         Sample.join([batch.sample for batch in batches]),
         sum(batch.rows for batch in own),
+    )
+
+
+def column_figures(summary: Array, total_weight: float, schema: Schema) -> tuple[Columns, Columns]:
+    """Of the inputs and of the targets, from `Kernels.summarise`."""
+    low, high, linear, square, pivot = summary
+    if not math.isfinite(sum(square.tolist(), total_weight)):
+        raise UnusableRows
+    for column, spread in zip(schema.inputs + schema.targets, (high - low).tolist(), strict=True):
+        if 0 < spread < SMALLEST_RANGE:
+            raise InputError(
+                f"{column.name!r} varies by less than the limit of {SMALLEST_RANGE:g}; change its unit"
+            )
+    offset, inputs = linear / total_weight, len(schema.inputs)
+    figures = low, high, pivot + offset, np.sqrt(np.maximum(square - offset * linear, 0) / total_weight)
+    return Columns._make([each[:inputs] for each in figures]), Columns._make(
+        [each[inputs:] for each in figures]
     )
 
 

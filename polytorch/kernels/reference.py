@@ -1,6 +1,8 @@
 """The kernel interface, and its plain form in array operations: the reference, and the path for few rows."""
 
+from functools import reduce
 from itertools import pairwise
+from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +24,7 @@ from polytorch.host import (
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.expanded import Expanded
 from polytorch.kernels.fence import Fence
-from polytorch.kernels.rows import Rows
+from polytorch.kernels.rows import Rows, all_but, positions
 from polytorch.kernels.stripes import Stripes
 
 KEPT_VALUES = 2**21  # the most features to keep between passes: 16 MB
@@ -108,17 +110,16 @@ class Kernels:
 
     @staticmethod
     def outside(x: Tensor, fence: Fence) -> Tensor:
-        """(rows,): true for those that are outside the fence."""
-        values = nimble(x.double())
-        inside = nimble(x.new_ones(len(x), dtype=torch.bool))
+        """The positions of the rows that are outside the fence, of at most 2³² rows."""
+        values = nimble(x)
+        xp = library(values)
+        inside = xp.ones(len(values), dtype=xp.bool, device=values.device)
+        low, high = fence.low.tolist(), fence.high.tolist()
         for column, (start, stop) in enumerate(pairwise(fence.starts.tolist())):
-            value, within = values[:, column], False
-            for low, high in zip(
-                fence.low[start:stop].tolist(), fence.high[start:stop].tolist(), strict=True
-            ):
-                within = (value == low if low == high else (value >= low) & (value <= high)) | within
-            inside = within & inside if stop > start else inside
-        return to_device(~inside, x.device)
+            if start < stop:
+                value = xp.asarray(values[:, column], dtype=xp.float64)
+                inside &= reduce(or_, ((value >= low[at]) & (value <= high[at]) for at in range(start, stop)))
+        return positions(to_device(~inside, x.device))
 
     @np.errstate(all="ignore")
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -183,7 +184,7 @@ class Kernels:
                 to_device((stripes.starts[:, None] + np.arange(stripes.length)).ravel(), rows.x.device)
             )
         if box is not None:
-            rows = rows.where(~self.outside(rows.x, Fence.around(box)))
+            rows = rows.take(all_but(self.outside(rows.x, Fence.around(box)), len(rows)))
         columns = torch.cat(
             [self.basis.features(rows.x, dtype).double(), self.basis.scaled_targets(rows.y).T]
         )

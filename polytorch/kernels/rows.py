@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from polytorch.host import filled
+from polytorch.host import filled, library, nimble, to_device
 from polytorch.threads import assist, thread_count
 
 SHARED_ROWS = 32_768
@@ -78,6 +78,15 @@ class Rows:
 
 def positions(mask: Tensor) -> Tensor:
     return torch.from_numpy(mask.numpy().nonzero()[0]) if mask.is_cpu else mask.nonzero()[:, 0]
+
+
+def all_but(index: Tensor, count: int) -> Tensor:
+    """The positions below `count` that are not in `index`."""
+    left_out = nimble(index)
+    xp = library(left_out)
+    mask = xp.ones(count, dtype=xp.bool, device=left_out.device)
+    mask[left_out] = False
+    return positions(to_device(mask, index.device))
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ class Stripes(NamedTuple):
     def across(cls, rows: int, share: float) -> "Stripes":
         """Nearly this share of the rows, each stripe in the middle of an equal stretch."""
         length = STRIPE_UNIT * math.ceil(share * rows / STRIPES / STRIPE_UNIT)
-        count = int(rows / length / (math.ceil(1 / share - OFF_BEAT) + OFF_BEAT))
+        count = int(rows / length / (math.ceil(2 * (1 / share - OFF_BEAT)) / 2 + OFF_BEAT))
         return cls((np.arange(0.5, count) * (rows / count) - length / 2).astype(np.int64), length)
 
     @property

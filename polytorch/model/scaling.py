@@ -1,7 +1,7 @@
 """Chooses the numbers that turn raw inputs into well-conditioned features."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -13,7 +13,7 @@ from polytorch.data.sampling import Sample
 from polytorch.data.selection import SAMPLE_ROWS
 from polytorch.data.strays import ROUGH_ROWS, Coverage
 from polytorch.data.survey import Survey
-from polytorch.host import CACHED_VALUES, Array, as_array, beside, dots, library, nimble, to_host
+from polytorch.host import CACHED_VALUES, Array, as_array, beside, dots, library, nimble, stack, to_host
 from polytorch.kernels import SMALL_WORK
 from polytorch.kernels.basis import Scales, standardise
 from polytorch.kernels.terms import Terms
@@ -26,7 +26,7 @@ DEPENDENT_BELOW, FREE_ABOVE = 1e-9, 0.1
 FEW_ROWS = 30
 ROWS_PER_INPUT = 40
 MILD_GROWTH = 1e5  # of the highest power, from the central rows to the furthest
-ORTHONORMAL_WITHIN = 1e-8
+ORTHONORMAL_WITHIN = 2e-8
 
 
 def power_scales(terms: Terms, center: Array, scale: Array, targets: int) -> Scales:
@@ -100,6 +100,8 @@ def _samples(
         reach = 2 * ((survey.inputs.high - survey.inputs.low) / coverage.unit).max()
         if reach**terms.degree <= MILD_GROWTH:
             yield coverage.rough, False
+        elif coverage.unsplit:
+            yield coverage.sample(2 * len(coverage.rough), seed), False
     yield coverage.sample(max(ROUGH_ROWS, ROWS_PER_INPUT * terms.inputs) * (1 if even else 8), seed), True
 
 
@@ -135,8 +137,7 @@ def _whitening(u: Any, weight: Any, terms: Terms, thorough: bool) -> Array | Non
         return np.empty((0, 0))
     chosen = u if len(mixable) == len(u) else u[mixable]
     centred = chosen - (chosen @ weight)[:, None]
-    centred *= weight**0.5
-    covariance = as_array(centred @ centred.T)
+    covariance = as_array(centred * weight @ centred.T)
     deviation = _positive(np.sqrt(covariance.diagonal()))
     lowest, *_, highest = np.linalg.eigvalsh(covariance / deviation / deviation[:, None]).tolist()
     if highest <= WHITEN_ABOVE**2 * lowest:
@@ -144,7 +145,7 @@ def _whitening(u: Any, weight: Any, terms: Terms, thorough: bool) -> Array | Non
     if lowest > FREE_ABOVE**2:
         columns, upper = np.array(mixable), np.linalg.cholesky(covariance).T
     elif thorough:
-        free, upper = _free_inputs(centred, deviation)
+        free, upper = _free_inputs(centred * weight**0.5, deviation)
         columns = np.array(mixable)[free]
     else:
         return None
@@ -187,13 +188,12 @@ def _recurrence(u: Any, weight: Any, limits: tuple[int, ...]) -> tuple[Array, Ar
     )
     group = max(CACHED_VALUES // len(weight), 1) if isinstance(u, np.ndarray) else len(u)
     for limit, part in _equal_limits(limits, group):
-        shift[:limit, part], products = _stieltjes(u[part], root, limit)
-        norms = products.diagonal(0, 1, 2)
-        coupling[1:limit, part], gains = (norms[:, 1:-1] / norms[:, :-2]).T, norms**-0.5
-        gain[: limit + 1, part] = gains.T
-        cosines = np.abs(products * gains[:, None] * gains[..., None]).sum(2).max(1)
+        shift[:limit, part], norms, products = _stieltjes(u[part], root, limit)
+        coupling[1:limit, part], gain[: limit + 1, part] = norms[1:-1] / norms[:-2], norms**-0.5
+        gains = gain[: limit + 1, part].T
+        cosines = np.abs(products * gains[:, 1:, None] * gains[:, None, :-1]).sum((1, 2))
         for column, total in enumerate(cosines.tolist(), part.start):
-            if not total <= 1 + ORTHONORMAL_WITHIN:
+            if not total <= max(limit - 1, 0) + ORTHONORMAL_WITHIN:  # each ψ with itself gives one
                 coupling[:, column] = 0
                 shift[:limit, column], gain[: limit + 1, column] = _newton_form(
                     as_array(u[column]), as_array(root), limit
@@ -210,12 +210,11 @@ def _equal_limits(limits: tuple[int, ...], most: int) -> Iterator[tuple[int, sli
         yield from ((limit, slice(at, min(at + most, stop))) for at in range(start, stop, most))
 
 
-def _stieltjes(u: Any, root: Any, highest: int) -> tuple[Array, Array]:
-    """The shifts, by power and input; and for each input, the weighted products of its ψ."""
+def _stieltjes(u: Any, root: Any, highest: int) -> Sequence[Array]:
+    """The shifts and squared norms, by power and input; and each input's products of ψ[1:] with ψ[:-1]."""
     xp = library(u)
-    values = xp.empty(
-        (highest + 1, *u.shape), dtype=u.dtype, device=u.device
-    )  # ψ times the root of the weight
+    # ψ times the root of the weight
+    values = xp.empty((highest + 1, *u.shape), dtype=u.dtype, device=u.device)
     shift = xp.empty((highest, len(u)), dtype=u.dtype, device=u.device)
     values[0], norms = root, []
     for power in range(highest):
@@ -227,8 +226,8 @@ def _stieltjes(u: Any, root: Any, highest: int) -> tuple[Array, Array]:
         if power:
             following -= values[power - 1] * (norms[-1] / norms[-2])[:, None]
     by_input = values.swapaxes(0, 1)
-    return as_array(shift), as_array(
-        dots(by_input[:, None], by_input[:, :, None]) if xp is np else by_input @ by_input.mT
+    return to_host(
+        shift, stack([*norms, dots(values[-1], values[-1])]), by_input[:, 1:] @ by_input[:, :-1].mT
     )
 
 

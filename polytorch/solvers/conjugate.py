@@ -32,6 +32,11 @@ HEAD = 0.25  # the share of the rows in the last batch before all of them
 class _Visit(NamedTuple):
     point: Point
     reading: Reading
+    step: int
+
+    @property
+    def error(self) -> float:
+        return self.reading.distance + self.reading.rounding
 
 
 class Conjugate:
@@ -54,7 +59,7 @@ class Conjugate:
             gauge = Gauge(self._objective, self.preconditioner, self._tolerance)
             if far:
                 weights = self._warm_up(weights, gauge)
-            (point, reading), stop = self._on_all_rows(weights, gauge)
+            (point, reading, _), stop = self._on_all_rows(weights, gauge)
             if stop is not None:
                 break
             self.preconditioner = self._builder.redrawn(self.preconditioner)
@@ -70,36 +75,34 @@ class Conjugate:
     def _on_all_rows(self, weights: Nimble, gauge: Gauge) -> tuple[_Visit, Status | None]:
         """The best point reached and why descent stopped, or None if it needs a better preconditioner."""
         factor = self.preconditioner.factor if self._steered else self._builder.identity
-        visits: list[_Visit] = []
         precision = self._precision
+        distances: list[float] = []
+        best: _Visit | None = None
         points = partial(huber_points, self._objective) if self._problem.robust else conjugate_points
         for point in points(self._slope_on_all, weights, factor.newton):
             reading = self._visit(point, gauge)
             if not math.isfinite(reading.distance):
                 break
-            visits.append(_Visit(point, reading))
+            visit = _Visit(point, reading, len(distances))
             if reading.gap <= self._tolerance:
-                return visits[-1], "converged"
+                return visit, "converged"
 
-            best = min(
-                range(len(visits)), key=lambda at: visits[at].reading.distance + visits[at].reading.rounding
-            )
+            distances.append(reading.distance)
+            best = visit if best is None or visit.error < best.error else best
             if self._epochs >= self._settings.max_epochs:
-                return visits[best], "out of epochs"
-            if precision.kind == "exact" and self._at_floor(
-                reading, visits[best].reading, len(visits) - 1 - best
-            ):
-                return visits[best], "precision-limited"
+                return best, "out of epochs"
+            if precision.kind == "exact" and self._at_floor(visit, best):
+                return best, "precision-limited"
             if precision.kind == "rough" and reading.near_rounding:  # no step may rest on this gradient
                 precision.sharpen()
                 return self._on_all_rows(point.weights, gauge)
-            rate = _contraction([visit.reading.distance for visit in visits])
-            if self._redraws and self._too_slow(reading, rate, len(visits)):
-                return visits[best], None
+            rate = _contraction(distances)
+            if self._redraws and self._too_slow(reading, rate, len(distances)):
+                return best, None
             precision.plan(reading, reading.distance * rate)
         if precision.kind == "exact":
-            if visits and visits[best].reading.near_rounding:
-                return visits[best], "precision-limited"  # steps taken from rounding alone have run away
+            if best is not None and best.reading.near_rounding:
+                return best, "precision-limited"  # steps taken from rounding alone have run away
             raise DivergedError(
                 "the loss overflowed; lower degree, or use scaling: orthonormal and precision: auto"
             )
@@ -116,7 +119,7 @@ class Conjugate:
         if preconditioner.excerpt is not None:
             slope_at = partial(preconditioner.excerpt.slope, problem)
             return self._on_sample(slope_at, preconditioner.rows, weights, gauge)
-        sample = preconditioner.sample or problem.coverage.whole()
+        sample = preconditioner.sample or problem.coverage.whole
         rows = without_huge_outliers(problem, sample.weighted) if problem.robust else sample.weighted
         slope_at = partial(objective.on_sample, rows, dtype=self._precision.dtype)
         weights = self._on_sample(slope_at, len(sample), weights, gauge)
@@ -171,10 +174,11 @@ class Conjugate:
             self._monitor.record(point.weights, loss, rows, fmean(step_size.tolist()), estimate)
         return reading
 
-    def _at_floor(self, reading: Reading, best: Reading, steps_since_best: int) -> bool:
+    def _at_floor(self, visit: _Visit, best: _Visit) -> bool:
+        reading = visit.reading
         if reading.rounding > self._tolerance and reading.bound < self._tolerance:
             return True
-        return steps_since_best >= STALL_STEPS and (reading.near_rounding or best.near_rounding)
+        return visit.step - best.step >= STALL_STEPS and (reading.near_rounding or best.reading.near_rounding)
 
     def _too_slow(self, reading: Reading, rate: float, steps: int) -> bool:
         if steps < 4 or reading.distance < reading.rounding:

@@ -104,7 +104,7 @@ def _least_squares(problem: Problem, method: Method, huber: Reweighting | None) 
         error *= factor.condition**2 * EPSILON
 
     gap = rounding_gap(rounding(as_array(weights), gap_unit(problem, as_array(squares.sqrt())))) + error
-    if beyond_precision(problem, factor, problem.coverage.whole()):
+    if beyond_precision(problem, factor, problem.coverage.whole):
         gap = float("inf")
     status: Literal["converged", "precision-limited"] = (
         "converged" if gap <= TOLERANCE else "precision-limited"

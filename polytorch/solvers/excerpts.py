@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from polytorch.data.dataset import Dataset
 from polytorch.data.sampling import Sample, even_besides, even_positions
@@ -54,12 +55,11 @@ def excerpts(objective: Objective, size: int, seed: int | np.random.Generator) -
         yield _from_kept(objective, size, seed)
 
 
-def longest(design: Nimble, most: int) -> Nimble:
-    """A mask of at most this many rows whose features, (terms, rows), are much longer than the average."""
-    xp = library(design)
-    lengths = xp.einsum("ij,ij->j", design, design)
+def longest(design: Nimble, most: int) -> NDArray[np.intp]:
+    """Where at most this many rows are whose features, (terms, rows), are much longer than the average."""
+    lengths = as_array(library(design).einsum("ij,ij->j", design, design))
     cut = 2 * lengths.sum() / len(lengths)
-    while xp.count_nonzero(long := lengths > cut) > most:
+    while len(long := (lengths > cut).nonzero()[0]) > most:
         cut *= 2
     return long
 
@@ -95,7 +95,8 @@ def _from_kept(objective: Objective, size: int, seed: int | np.random.Generator)
     features, targets, weight = objective.kernels.expand(rows)
     assert targets is not None
     if problem.coverage.unsplit or weight is not None:
-        index, counts = even_besides(longest(as_array(objective.kernels.design(rows)), size // 2), size, seed)
+        long = longest(features if weight is None else features * weight**0.5, size // 2)
+        index, counts = even_besides(long, count, size, seed)
     else:
         index, counts = even_positions(count, size, seed), np.array(count / size)
     problem.data.rows_read += len(index)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.host import Array, Nimble, as_array, nimble, to_host
+from polytorch.host import Array, Nimble, as_array, highest, nimble, to_host
 from polytorch.solvers.accuracy import Rounding, beyond_precision, gap_unit, rounding_gap
 from polytorch.solvers.huber import rests_on_few_rows
 from polytorch.solvers.objective import Objective, Slope
@@ -56,12 +56,15 @@ class Gauge:
             weights, newton, *slope, *(() if huber is None else (nimble(huber),))
         )
         residual = problem.residual_length(loss, *threshold)
-        error = np.sqrt(np.abs(np.vecdot(gradient.T, step.T)))
+        error = np.sqrt(abs(np.vecdot(gradient.T, step.T)))
         most, unit = error * self._margin, gap_unit(problem, residual)
-        bound, growth = most / gap_unit(problem, residual - most), self._rounding(place, unit)
-        distance, bound, highest_loss = np.array([error / unit, bound, loss]).max(1).tolist()
+        distance, bound, growth = (
+            highest(error / unit),
+            highest(most / gap_unit(problem, residual - most)),
+            self._rounding(place, unit),
+        )
         reading = Reading(
-            distance if math.isfinite(highest_loss) else math.inf,
+            distance if math.isfinite(highest(loss)) else math.inf,
             bound,
             rounding_gap(growth, dtype),
             rounding_gap(growth, torch.float32),

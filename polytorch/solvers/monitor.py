@@ -63,7 +63,7 @@ class Monitor:
         self._started = problem.data.journal.clock()
         self._watched = None
         if exact is not None:
-            rows = problem.coverage.whole().weighted
+            rows = problem.coverage.whole.weighted
             optimal, weight = exact(rows.x), rows.weights()
             residual = _lengths(optimal - problem.basis.scaled_targets(rows.y), weight)
             self._watched = (rows.x, weight, optimal, gap_unit(problem, residual))

@@ -128,7 +128,7 @@ class Problem:
         """AᵀA with the penalty, from `Kernels.products` on a CPU."""
         terms = len(self.basis.terms)
         gram = self.contract(self.contract(products[:terms, :terms]).T)
-        return self.with_penalty(torch.from_numpy(gram.copy())).to(dtype)
+        return self.with_penalty(torch.from_numpy(gram.astype(f"f{dtype.itemsize}")))
 
     def penalty_gradient(self, free: Values) -> Values | float:
         if self.penalty is None:

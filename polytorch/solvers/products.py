@@ -14,7 +14,7 @@ from polytorch.kernels.rows import Rows
 from polytorch.solvers.factor import LARGE_TERMS, chunk_rows
 from polytorch.threads import in_parallel, thread_count
 
-NARROW_TERMS, SHORT_VALUES, STRETCH_ROWS = 24, 2**15, 256
+NARROW_TERMS, SHORT_VALUES, SHORT_WORK, STRETCH_ROWS = 24, 2**13, 10**6, 256
 CHUNK_VALUES, WIDE_ROWS, CHUNKS_AT_ONCE = 3 * 2**18, 1024, 4
 LEAST_PANEL = 150  # terms; narrower blocks would spend their time on reading
 
@@ -56,10 +56,12 @@ def square(chunk: Array) -> Array:
     # OpenBLAS's quickest path takes only short products that are not symmetric.
     if terms * rows <= SHORT_VALUES:
         return chunk.copy() @ chunk.T
-    whole = rows - rows % STRETCH_ROWS
-    stretches, rest = chunk[:, :whole].reshape(terms, -1, STRETCH_ROWS).swapaxes(0, 1), chunk[:, whole:]
-    total = rest @ rest.T
-    total[:-1] += (stretches[:, :-1] @ stretches.mT).sum(0)
+    total = np.empty((terms, terms), chunk.dtype)
+    whole = 0 if terms**2 * rows <= SHORT_WORK else rows - rows % STRETCH_ROWS
+    np.matmul(chunk[:-1, whole:], chunk[:, whole:].T, out=total[:-1])
+    if whole:
+        stretches = chunk[:, :whole].reshape(terms, -1, STRETCH_ROWS).swapaxes(0, 1)
+        total[:-1] += (stretches[:, :-1] @ stretches.mT).sum(0)
     total[-1], total[-1, -1] = total[:, -1], np.dot(chunk[-1], chunk[-1])
     return total
 

@@ -65,11 +65,12 @@ class NumbaKernels(Kernels):
         rows, inputs = x.shape
         if rows < TILE_ROWS:
             return Kernels.outside(x, fence)
-        out = np.empty((1, rows), np.uint8)
-        size, _ = chunking(rows, 4 * inputs, rows)
-        arguments = (_as_they_are(0, inputs, inputs), fence, out)
-        run(scans.outside, (x.numpy(),), arguments, size, lambda: (_table(inputs + 2, torch.float64),))
-        return torch.from_numpy(out[0].view(bool))
+        size, chunks = chunking(rows, 4 * inputs, rows)
+        out, ends = np.empty(rows, np.uint32), np.empty(chunks, np.int64)
+        arguments = (_as_they_are(0, inputs, inputs), fence, out, ends)
+        run(scans.outside, (x.numpy(),), arguments, size, lambda: (_table(inputs + 1, torch.float64),))
+        parts = [out[chunk * size : end] for chunk, end in enumerate(ends.tolist())]
+        return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
 
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         if len(x) < TILE_ROWS:

@@ -1,19 +1,19 @@
 """The compiled loops over raw values, which run before there is a model. They work as those in `tiles` do."""
 
 from polytorch.kernels.cpu.caching import kernel
+from polytorch.kernels.cpu.claims import claimed
 from polytorch.kernels.cpu.reading import read_columns
 from polytorch.kernels.cpu.runner import Array
 from polytorch.kernels.cpu.simd import (
     accumulate,
-    if_within,
     keep_highest,
     keep_lowest,
     lanes,
+    lanes_beyond,
     load,
-    write,
-    zeros,
+    lowest_bit,
 )
-from polytorch.kernels.cpu.steps import claim_rows, read_weights, whole_tile
+from polytorch.kernels.cpu.steps import read_weights, whole_tile
 from polytorch.kernels.fence import Fence
 
 
@@ -32,10 +32,7 @@ def summarise(
     """`out` is (chunks, 4 * columns, lanes): each lane keeps its own minimum, maximum and two sums."""
     columns, weight_slot = len(pivot), len(table) - 1
     (x_center, x_scale, x_slots), (y_center, y_scale, y_slots) = readers
-    while True:
-        first, stop = claim_rows(counter, size, len(x))
-        if first >= stop:
-            return
+    for first, stop in claimed(counter, size, len(x)):
         summary = out[first // size]
         for row in range(first, stop, lanes(table)):
             place = whole_tile(row, x, table)
@@ -57,24 +54,26 @@ def outside(
     reader: tuple[Array, Array, Array],
     fence: Fence,
     out: Array,
+    ends: Array,
     size: int,
     counter: Array,
     table: Array,
 ) -> None:
+    """Each chunk lists its rows in `out`, from the position of its first row up to its entry in `ends`."""
     centers, scales, slots = reader
-    ones_slot = len(table) - 1
-    while True:
-        first, stop = claim_rows(counter, size, len(x))
-        if first >= stop:
-            return
+    for first, stop in claimed(counter, size, len(x)):
+        end = first
         for row in range(first, stop, lanes(table)):
             place = whole_tile(row, x, table)
             read_columns(x, place, centers, scales, table, slots)
-            inside = load(table, ones_slot)
+            found = 0
             for column in range(x.shape[1]):
-                value, still = load(table, column), zeros(table)
+                beyond = -1 if fence.starts[column] < fence.starts[column + 1] else 0
                 for at in range(fence.starts[column], fence.starts[column + 1]):
-                    still = still + if_within(value, fence.low[at], fence.high[at], inside)
-                if fence.starts[column] < fence.starts[column + 1]:
-                    inside = still
-            write(out, 0, place[0], load(table, ones_slot) - inside)
+                    beyond &= lanes_beyond(load(table, column), fence.low[at], fence.high[at])
+                found |= beyond
+            found &= -1 << row - place[0]
+            while found:
+                lane = lowest_bit(found)
+                out[end], end, found = place[0] + lane, end + 1, found ^ 1 << lane
+        ends[first // size] = end

@@ -131,18 +131,38 @@ def root(typing: Any, tile: Any) -> Typed:
     return tile(tile), lambda context, builder, signature, args: _native(builder, "sqrt", *args)
 
 
+def _within(builder: Any, value: Any, low: Any, high: Any) -> Any:
+    above, below = (
+        builder.fcmp_ordered(comparison, value, broadcast(builder, limit, value.type.count))
+        for comparison, limit in ((">=", low), ("<=", high))
+    )
+    return builder.and_(above, below)
+
+
 @intrinsic
 def if_within(typing: Any, value: Any, low: Any, high: Any, tile: Any) -> Typed:
     """`tile` in the lanes where low <= value <= high, and zero in the rest."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        above, below = (
-            builder.fcmp_ordered(comparison, args[0], broadcast(builder, limit, value.lanes))
-            for comparison, limit in ((">=", args[1]), ("<=", args[2]))
-        )
-        return builder.select(builder.and_(above, below), args[3], args[3].type(None))
+        return builder.select(_within(builder, *args[:3]), args[3], args[3].type(None))
 
     return tile(value, value.dtype, value.dtype, tile), generate
+
+
+@intrinsic
+def lanes_beyond(typing: Any, value: Any, low: Any, high: Any) -> Typed:
+    """A bit for each lane of a float64 tile, which is clear where low <= value <= high."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(_within(builder, *args), ir.IntType(value.lanes))
+        return builder.zext(builder.not_(bits), ir.IntType(64))
+
+    return types.int64(value, value.dtype, value.dtype), generate
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Typed:
+    return bits(bits), lambda context, builder, signature, args: builder.cttz(args[0], cgutils.true_bit)
 
 
 @intrinsic
@@ -223,6 +243,21 @@ def accumulate_block(typing: Any, sums: Any, slot: Any, table: Any, down: Any, a
     return types.none(sums, types.intp, table, types.intp, types.intp), generate
 
 
+@intrinsic
+def drain(typing: Any, sums: Any, slot: Any) -> Typed:
+    """The sum of the lanes of `sums[slot]` in float64. They are left at zero."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = slot_address(context, builder, sums, args[0], args[1], REGISTER_BYTES)
+        value = cast(builder, builder.load(address), ir.DoubleType())
+        builder.store(address.type.pointee(None), address)
+        while half := value.type.count // 2:
+            value = builder.fadd(*(pick(builder, value, list(range(at, at + half))) for at in (0, half)))
+        return builder.extract_element(value, INT(0))
+
+    return types.float64(sums, types.intp), generate
+
+
 def _keeping(comparison: str) -> Any:
     """An intrinsic that folds a tile's extreme values into `extremes[slot]`, which is one register wide."""
 
@@ -250,14 +285,3 @@ def write(typing: Any, matrix: Any, row: Any, start: Any, tile: Any) -> Typed:
         builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
     return types.none(matrix, types.intp, types.intp, tile), generate
-
-
-@intrinsic
-def claim(typing: Any, counter: Any) -> Typed:
-    """Atomically take the next number from a counter that threads share."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = context.make_array(counter)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", address, ir.IntType(64)(1), "monotonic")
-
-    return types.int64(counter), generate

@@ -8,16 +8,10 @@ from polytorch.kernels.cpu.caching import OPTIONS
 from polytorch.kernels.cpu.layout import Layout, Numbers
 from polytorch.kernels.cpu.reading import read
 from polytorch.kernels.cpu.runner import Array
-from polytorch.kernels.cpu.simd import claim, fma, lanes, load, store, zeros
+from polytorch.kernels.cpu.simd import drain, fma, lanes, load, store, zeros
 
 Place = tuple[int, int]  # where a tile starts, and where one that is to be prefetched does
 helper = register_jitable(**OPTIONS, forceinline=True)
-
-
-@helper
-def claim_rows(counter: Array, size: int, rows: int) -> tuple[int, int]:
-    first = claim(counter) * size
-    return first, first + size if first + size < rows else rows
 
 
 @helper
@@ -90,8 +84,4 @@ def predict(strips: Array, weights: Array, target: int, table: Array) -> Any:
 def flush(sums: Array, out: Array, chunk: int) -> None:
     """Add up each cell's lanes in float64, and clear them."""
     for cell in range(len(sums)):
-        total = 0.0
-        for lane in range(sums.shape[1]):
-            total += sums[cell, lane]
-            sums[cell, lane] = 0
-        out[chunk, cell] += total
+        out[chunk, cell] += drain(sums, cell)

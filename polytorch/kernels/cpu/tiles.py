@@ -7,6 +7,7 @@ for sums, so the result does not depend on which thread took which.
 from typing import Any
 
 from polytorch.kernels.cpu.caching import kernel
+from polytorch.kernels.cpu.claims import claimed
 from polytorch.kernels.cpu.layout import Layout, Numbers
 from polytorch.kernels.cpu.reading import read_columns
 from polytorch.kernels.cpu.runner import Array
@@ -29,7 +30,6 @@ from polytorch.kernels.cpu.simd import (
 )
 from polytorch.kernels.cpu.steps import (
     ahead,
-    claim_rows,
     expand,
     flush,
     helper,
@@ -58,10 +58,7 @@ def evaluate(
     table: Array,
 ) -> None:
     """Each target's predictions or, if `squared`, the sum of their squares."""
-    while True:
-        first, stop = claim_rows(counter, size, len(x))
-        if first >= stop:
-            return
+    for first, stop in claimed(counter, size, len(x)):
         for row in range(first, stop, lanes(table)):
             place = whole_tile(row, x, table)
             read_columns(x, place, numbers.center, numbers.scale, table, layout.first_slots)
@@ -90,10 +87,7 @@ def design(
     table: Array,
 ) -> None:
     root_slot = len(table) - 1
-    while True:
-        first, stop = claim_rows(counter, size, len(x))
-        if first >= stop:
-            return
+    for first, stop in claimed(counter, size, len(x)):
         for row in range(first, stop, lanes(table)):
             place = whole_tile(row, x, table)
             read_columns(x, place, numbers.center, numbers.scale, table, layout.first_slots)
@@ -127,10 +121,7 @@ def gradient(
     """
     strips, inputs = layout.strips, x.shape[1]
     target_slot, weight_slot = len(table) - 2, len(table) - 1
-    while True:
-        first, stop = claim_rows(counter, size, len(x))
-        if first >= stop:
-            return
+    for first, stop in claimed(counter, size, len(x)):
         first_figure = first // size * figures.shape[1]
         for row in range(first, stop, lanes(table)):
             place = whole_tile(row, x, table)
@@ -182,10 +173,7 @@ def curve_gradient(
     counter: Array,
     sums: Array,
 ) -> None:
-    while True:
-        first, stop = claim_rows(counter, size, len(x))
-        if first >= stop:
-            return
+    for first, stop in claimed(counter, size, len(x)):
         for row in range(first, stop, CURVE_SPAN):
             end = min(row + CURVE_SPAN, stop)
             accumulate_curve(sums, (x, y, weight), scaling, row, end, numbers, figures, first // size)
@@ -214,10 +202,7 @@ def products(
 ) -> None:
     """The products of terms and targets, as a triangle of blocks and without gains. `box` is scaled."""
     pairs, weight_slot, first_slot = layout.pairs, layout.slots, layout.slots + 1
-    while True:
-        first, stop = claim_rows(counter, size, len(stripes.starts) * stripes.length)
-        if first >= stop:
-            return
+    for first, stop in claimed(counter, size, len(stripes.starts) * stripes.length):
         for position in range(first, stop, lanes(table)):
             row = _striped(stripes, position)
             place = whole_tile(row, x, table)[0], _striped(stripes, min(position + ahead(x), stop - 1))
