@@ -137,7 +137,27 @@ def test_with_no_intercept_a_constant_column_takes_its_place(solver):
     assert result.coefficients() == pytest.approx({(1, 0): constant / 2, (0, 1): slope})
 
 
-@pytest.mark.parametrize("solver", [polytorch.fit, polytorch.closed_form])
+@each_solver
+@each_size
+@pytest.mark.parametrize("degree", [1, 4])
+def test_with_no_intercept_an_input_in_two_units_adds_no_term(solver, rows, degree):
+    x, y = problems.make(problems.collinear, 6, rows, 1)
+    x = (x[:, :1] + 3) * [1, 12]
+    design = x[:, :1] ** np.arange(1, degree + 1)
+    with pytest.warns(polytorch.RankWarning, match=f"rank {degree} of"):
+        result = solver(x, y, degree=degree, intercept=False, inference=True)
+    assert_fits_as(result, x, y, design @ np.linalg.lstsq(design, y)[0])
+    assert [test.terms for test in result.inference().f_tests.values()] == [1] * degree
+
+
+@each_solver
+def test_with_no_intercept_the_gap_is_still_measured_against_the_spread(solver):
+    x = 1e9 + np.arange(100.0)
+    with pytest.warns(polytorch.ConvergenceWarning, match="precision-limited"):
+        solver(x, x / 3, degree=1, intercept=False)
+
+
+@each_solver
 def test_huber_claims_nothing_where_one_heavy_row_takes_its_threshold_to_zero(solver):
     random = np.random.default_rng(0)
     x = random.uniform(-1, 1, 200)

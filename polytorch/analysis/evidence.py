@@ -16,7 +16,7 @@ from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.settings import FitSettings
 from polytorch.solvers.exact import CHEAP_REFINEMENT, EPSILON
-from polytorch.solvers.factor import Factor, Spectral, cholesky, chunk_rows, triangle
+from polytorch.solvers.factor import Factor, cholesky, chunk_rows, triangle
 from polytorch.solvers.problem import Problem, Solution
 from polytorch.solvers.products import gram, gram_rows
 
@@ -71,13 +71,13 @@ def gather_evidence(
     error = 1e-11 if rows * size**2 < CHEAP_REFINEMENT else 1e-6  # on small data the last digits cost nothing
     design, correction = partial(_design, problem, kernels), None
     if factor is None:
-        factor = cholesky(_products(problem, design), error)
+        factor = problem.cholesky(_products(problem, design), error)
     elif (factor.squared or solution.method == "normal") and factor.condition**2 * EPSILON > error:
         # The whitened design is nearly orthonormal, so its own products lose no digits.
         whitened = partial(_whitened, factor.root(), design)
         correction = cholesky(_products(problem, whitened), error) if factor.squared else None
         factor = factor if correction else None
-    factor = factor or Spectral(_triangles(problem, design), problem.rank_cutoff)
+    factor = factor or problem.spectral(_triangles(problem, design))
 
     root = factor.from_whitened(correction.root()) if correction else factor.root()
     root, weights = problem.expand(root).cpu(), problem.expand(solution.weights).cpu()

@@ -17,7 +17,7 @@ from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.kernels.terms import Terms
 from polytorch.model.powers import to_powers
-from polytorch.solvers.factor import Spectral, chunk_rows
+from polytorch.solvers.factor import DERIVED_CUTOFF, Spectral, chunk_rows
 
 IntervalKind = Literal["prediction", "confidence"]
 
@@ -110,7 +110,9 @@ class Inference:
         for rows in Rows(x, x[:, :0]).split(chunk_rows(len(self.terms), x.device)):
             features = design(rows)
             variance, response = ((weights @ features).square_().sum(0) for weights in (root, probes))
-            parts.append(variance.where(response <= UNDETERMINED**2 * variance, torch.nan))
+            # With no intercept the variance vanishes at the origin, and the probes' rounding does not.
+            usual = variance.clamp(min=1 / self.evidence.total_weight)
+            parts.append(variance.where(response <= UNDETERMINED**2 * usual, torch.nan))
         return torch.cat(parts)
 
     @cached_property
@@ -146,11 +148,13 @@ class Inference:
         at_origin = self._basis.features(design.new_zeros(1, self.terms.inputs))[:, 0]
         nested = []
         for count in np.bincount(self.terms.powers.sum(1)).cumsum()[:-1]:
-            columns = design[:, :count]
+            columns, lengths = design[:, :count], evidence.norms[:count]
             if not self.intercept:
                 pivot = int(at_origin[:count].abs().argmax())
-                columns = columns - columns[:, [pivot]] * (at_origin[:count] / at_origin[pivot])
-            span = Spectral(columns).left
+                ratios = at_origin[:count] / at_origin[pivot]
+                columns = columns - columns[:, [pivot]] * ratios
+                lengths = lengths + lengths[pivot] * ratios.abs()[:, None]
+            span = Spectral(columns, DERIVED_CUTOFF, lengths).left
             nested.append((span.shape[1], span @ (span.T @ fitted)))
         return [*nested, (self.rank, fitted)]
 

@@ -19,8 +19,6 @@ from polytorch.solvers.accuracy import LEAST_GAP, Rounding, beyond_precision, ga
 from polytorch.solvers.factor import (
     EPSILONS,
     Factor,
-    Spectral,
-    cholesky,
     chunk_rows,
     refuse_unfactorable,
     require_finite,
@@ -165,13 +163,13 @@ def _by_normal_equations(
     for chunk in _penalty(problem):
         products = products + chunk @ chunk.T
     moments = products[:size, size:]
-    factor: Factor | None = cholesky(products[:size, :size].clone(), 1e-6)
+    factor: Factor | None = problem.cholesky(products[:size, :size].clone(), 1e-6)
     if factor is None:
         if not any_rank:
             return None
         norms = require_finite(products).diagonal()[:size].sqrt().clamp(min=1e-150)
         values, vectors = torch.linalg.eigh(products[:size, :size] / norms / norms[:, None])
-        factor = Spectral(values.clamp(min=0).sqrt()[:, None] * vectors.T * norms, NORMAL_CUTOFF)
+        factor = problem.spectral(values.clamp(min=0).sqrt()[:, None] * vectors.T * norms, NORMAL_CUTOFF)
     weights = to_device(factor.newton(nimble(moments)), problem.device)
     return factor, weights, (products.diagonal()[size:] - (weights * moments).sum(0)).clamp(min=0)
 
@@ -179,7 +177,7 @@ def _by_normal_equations(
 def _by_qr(problem: Problem, huber: Reweighting | None) -> tuple[Factor, Tensor, Tensor]:
     size, reduced = problem.size, _triangle(problem, huber)
     design, targets = reduced[:, :size], reduced[:, size:]
-    factor = Spectral(design, problem.rank_cutoff)
+    factor = problem.spectral(design)
     weights = factor.from_whitened(factor.left.T @ targets)
     return factor, weights, (design @ weights - targets).square().sum(0)
 

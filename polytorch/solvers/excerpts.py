@@ -16,7 +16,6 @@ from polytorch.data.strays import LONG_ROWS
 from polytorch.host import CPU, Array, Nimble, as_array, dots, library
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.stripes import Stripes
-from polytorch.solvers.factor import cholesky
 from polytorch.solvers.objective import MOST_ERROR, Objective, Slope
 from polytorch.solvers.problem import Problem
 from polytorch.solvers.products import square
@@ -73,7 +72,9 @@ def _promising(objective: Objective) -> list[torch.dtype]:
     problem.data.rows_read += len(sample)
     products = as_array(objective.kernels.products(sample.weighted, torch.float64))
     # The stripes, being more rows, may be better conditioned.
-    return [dtype for dtype in dtypes if cholesky(problem.curvature_in(products, dtype), 30 * MOST_ERROR)]
+    return [
+        dtype for dtype in dtypes if problem.cholesky(problem.curvature_in(products, dtype), 30 * MOST_ERROR)
+    ]
 
 
 def _from_stripes(objective: Objective, dtype: torch.dtype) -> Excerpt:

@@ -1,6 +1,8 @@
 """Factors of a design matrix A, built from chunks of its transpose, with the rank handled explicitly.
 
 Columns are equilibrated first, so that neither the condition number nor the rank depends on their units.
+One that is a difference may be nothing but rounding, which must not be stretched into a direction. For
+those, `uncancelled` is (terms, 1), and gives the length of what was subtracted.
 """
 
 import math
@@ -18,6 +20,7 @@ from polytorch.host import Array, Nimble, as_array, beside, nimble, to_device
 from polytorch.threads import threaded_torch
 
 RANK_CUTOFF = 1e-13  # singular values below this share of the largest count as zero
+DERIVED_CUTOFF = 100 * RANK_CUTOFF  # for a design that is rebuilt from its factor
 EPSILONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
 MAX_FACTORED_TERMS = 12_000
 SMALL_TERMS = 128
@@ -151,8 +154,11 @@ class SmallCholesky(Factor):
 class Spectral(Factor):
     """From the SVD of any matrix with the same AᵀA, such as QR's triangle. It copes with any rank."""
 
-    def __init__(self, matrix: Tensor, cutoff: float = RANK_CUTOFF) -> None:
-        self.norms = _lengths(require_finite(torch.linalg.vector_norm(matrix, dim=0)))
+    def __init__(
+        self, matrix: Tensor, cutoff: float = RANK_CUTOFF, uncancelled: Tensor | None = None
+    ) -> None:
+        norms = require_finite(torch.linalg.vector_norm(matrix, dim=0))
+        self.norms = _lengths(norms if uncancelled is None else norms.maximum(uncancelled[:, 0]))
         left, singular, right = svd(matrix / self.norms.T)
         values = singular.tolist()
         self.rank = sum(value > cutoff * values[0] for value in values)
@@ -194,7 +200,7 @@ def _lengths(norms: Tensor) -> Tensor:
     return norms.where(norms > 0, 1.0).double()[:, None]
 
 
-def cholesky(products: Tensor, error: float) -> Factor | None:
+def cholesky(products: Tensor, error: float, uncancelled: Tensor | None = None) -> Factor | None:
     """The factor of AᵀA, which it may overwrite; None if rounding would leave it wrong by over `error`."""
     try:
         if len(products) <= SMALL_TERMS:
@@ -203,6 +209,8 @@ def cholesky(products: Tensor, error: float) -> Factor | None:
             factor = Cholesky(products)
     except (np.linalg.LinAlgError, torch.linalg.LinAlgError):
         return None
+    if uncancelled is not None:
+        factor.condition *= max(float((uncancelled / factor.norms).max()), 1)
     return factor if factor.condition**2 * EPSILONS[products.dtype] <= error else None
 
 

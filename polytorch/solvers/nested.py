@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from polytorch.host import Nimble, nimble, to_device
-from polytorch.solvers.factor import RANK_CUTOFF, Factor, Spectral, svd
+from polytorch.solvers.factor import DERIVED_CUTOFF, Factor, Spectral, svd
 
 
 class Prefixes:
@@ -42,7 +42,7 @@ def _nested_root(factor: Spectral, ends: list[int]) -> tuple[Tensor, list[int]]:
         for _ in range(2):  # the second round removes what rounding left in the first
             new = new - root @ (spanned.T @ (design @ new))
         _, singular, right = svd(design @ new)
-        real = singular > 100 * RANK_CUTOFF * new.abs().max()
+        real = singular > DERIVED_CUTOFF * new.abs().max()
         root = torch.cat([root, new @ right[real].T / singular[real]], dim=1)
         ranks.append(root.shape[1])
     return root / factor.norms, ranks

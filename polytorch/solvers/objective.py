@@ -15,7 +15,7 @@ from polytorch.host import Nimble, as_array, nimble, to_device
 from polytorch.kernels.expanded import Expanded
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
-from polytorch.solvers.factor import Factor, Spectral, cholesky, chunk_rows, triangle
+from polytorch.solvers.factor import Factor, chunk_rows, triangle
 from polytorch.solvers.huber import estimate_threshold, first_threshold
 from polytorch.solvers.problem import Problem
 from polytorch.solvers.products import gram, gram_rows
@@ -115,11 +115,13 @@ class Objective:
     def factor(self, rows: Rows) -> Factor:
         """Of the same, in float64: Cholesky's where that is accurate, and otherwise from QR."""
         problem = self.problem
-        if len(rows) >= problem.size and (factor := cholesky(self.gram(rows, torch.float64), MOST_ERROR)):
+        if len(rows) >= problem.size and (
+            factor := problem.cholesky(self.gram(rows, torch.float64), MOST_ERROR)
+        ):
             return factor
         penalty = [] if problem.penalty is None else [problem.penalty]
         chunks = chain(map(self._design, self._chunks(rows, chunk_rows)), penalty)
-        return Spectral(triangle(chunks, problem.size, problem.device), problem.rank_cutoff)
+        return problem.spectral(triangle(chunks, problem.size, problem.device))
 
     def _on_expanded(self, parts: list[Expanded], weights: Nimble, huber: Tensor | None) -> Slope:
         problem = self.problem

@@ -25,7 +25,7 @@ from polytorch.kernels.rows import Rows
 from polytorch.model.scaling import FEW_TERMS
 from polytorch.solvers.directions import conjugate_points
 from polytorch.solvers.excerpts import Excerpt, excerpts, longest
-from polytorch.solvers.factor import Factor, Identity, cholesky, refuse_unfactorable
+from polytorch.solvers.factor import Factor, Identity, refuse_unfactorable
 from polytorch.solvers.objective import MOST_ERROR, Objective
 from polytorch.solvers.problem import Problem
 from polytorch.solvers.trial import Float32Error, try_float32
@@ -163,7 +163,8 @@ class Preconditioning:
         return Preconditioner(factor, slack, sample, float32_error=error)
 
     def _from_excerpt(self, excerpt: Excerpt) -> Preconditioner | None:
-        factor = cholesky(self._problem.curvature_in(excerpt.products, excerpt.dtype), MOST_ERROR)
+        problem = self._problem
+        factor = problem.cholesky(problem.curvature_in(excerpt.products, excerpt.dtype), MOST_ERROR)
         if factor is None:
             return None
         error = try_float32(self._objective, factor)
@@ -192,7 +193,7 @@ class Preconditioning:
         refuse_unfactorable(len(rows), problem.size, "the preconditioner that these inputs need")
         single = without_tf32(objective.rough_dtype, problem.device) == torch.float32
         if single and len(rows) < problem.survey.rows:
-            factor = cholesky(objective.gram(rows, torch.float32), 0.02)
+            factor = problem.cholesky(objective.gram(rows, torch.float32), 0.02)
             if factor and (error := try_float32(objective, factor)).worst <= FACTOR_SLACK:
                 return factor, error
         return objective.factor(rows), None

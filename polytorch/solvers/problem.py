@@ -7,6 +7,7 @@ with the constant term free of the penalty and, where there is no intercept, no 
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -19,10 +20,11 @@ from polytorch.data.survey import Survey
 from polytorch.errors import InputError
 from polytorch.host import Array, Values, alike, filled, library, to_host
 from polytorch.kernels.basis import Basis
+from polytorch.kernels.reference import Kernels
 from polytorch.model.powers import to_powers
 from polytorch.model.scaling import target_figures
 from polytorch.settings import FitSettings
-from polytorch.solvers.factor import RANK_CUTOFF, Factor, refuse_unfactorable
+from polytorch.solvers.factor import RANK_CUTOFF, Factor, Spectral, cholesky, refuse_unfactorable
 
 FLOAT32_RANGE = 1e9
 EXACT_FIT = 1e-6  # residuals count as at least this share of the targets' spread
@@ -62,27 +64,25 @@ class Problem:
     def take_up(self, survey: Survey) -> None:
         """From it follows the loss of a model with no inputs, in scaled units, with and without outliers."""
 
-        def squares(robust: bool) -> Array:
-            spread = target_figures(survey, self.settings.intercept, robust)[1]
+        def squares(intercept: bool, robust: bool) -> Array:
+            spread = target_figures(survey, intercept, robust)[1]
             return (spread / self.target_scale) ** 2 * survey.total_weight
 
-        self.survey, self.total_squares = survey, squares(robust=False)
-        typical = squares(robust=True) if self.robust else self.total_squares
+        intercept = self.settings.intercept
+        self.survey, self.total_squares = survey, squares(intercept, robust=False)
+        typical = squares(intercept, robust=True) if self.robust else self.total_squares
         if self.settings.scaling == "none":  # a constant target has no spread to measure rounding against
             typical = np.where(typical > 0, typical, survey.targets.mean**2 * survey.total_weight)
-        self.typical_length = np.sqrt(typical)
-        self.least_residual = EXACT_FIT * self.typical_length + 1e-300
+        self.typical_length = spread = np.sqrt(typical)
+        if not intercept:
+            centred = squares(intercept=True, robust=self.robust)
+            spread = np.where(centred > 0, np.sqrt(centred), spread)
+        self.least_residual = EXACT_FIT * spread + 1e-300
 
     @property
     def typical_spread(self) -> Array:
         """(targets,), in scaled units."""
         return self.typical_length / math.sqrt(self.survey.total_weight)
-
-    @property
-    def rank_cutoff(self) -> float:
-        """Above the singular values that rounding can fake, in long sums and where whitening cancels."""
-        cancelled = float(np.abs(self.mixing).sum(1).max(initial=0)) * self.basis.terms.degree
-        return RANK_CUTOFF * max(1, min(math.sqrt(self.survey.rows) / 20, 10), min(cancelled / 10, 1_000))
 
     @property
     def fits_float32(self) -> bool:
@@ -96,6 +96,16 @@ class Problem:
         """From a summed loss. Under Huber's, outliers count as no larger than the threshold."""
         length = np.sqrt(loss)
         return length if threshold is None else np.minimum(length, threshold * self.survey.total_weight**0.5)
+
+    def cholesky(self, products: Tensor, error: float) -> Factor | None:
+        """Of AᵀA, for the free weights and for rows that stand for all."""
+        return cholesky(products, error, self._uncancelled)
+
+    def spectral(self, matrix: Tensor, cutoff: float = 0) -> Spectral:
+        """The same from A. It cuts what rounding can fake, in long sums and where whitening cancels."""
+        cancelled = float(np.abs(self.mixing).sum(1).max(initial=0)) * self.basis.terms.degree
+        growth = max(1, min(math.sqrt(self.survey.rows) / 20, 10), min(cancelled / 10, 1_000))
+        return Spectral(matrix, max(RANK_CUTOFF * growth, cutoff), self._uncancelled)
 
     def zeros(self, *shape: int) -> Tensor:
         return filled(shape, 0, self.device)
@@ -149,6 +159,16 @@ class Problem:
         at_origin = self.basis.features(self.zeros(1, self.basis.terms.inputs))[:, 0]
         fixed = 0 if nested else int(at_origin.abs().argmax())
         return fixed, -torch.cat([at_origin[:fixed], at_origin[fixed + 1 :]])[None] / at_origin[fixed]
+
+    @cached_property
+    def _uncancelled(self) -> Tensor | None:
+        """The tie takes a multiple of the fixed term from each other, which leaves nothing of its twin."""
+        if self._tie is None:
+            return None
+        (fixed, ratios), rows = self._tie, self.coverage.with_every_stray().weighted
+        term = self.zeros(self.size + 1, 1)
+        term[fixed] += 1
+        return ratios.T.abs() * (rows.weights() @ Kernels(self.basis).square_sums(rows.x, term)).sqrt()
 
     def _penalty_rows(self, l2: float) -> Tensor:
         terms = len(self.basis.terms)
