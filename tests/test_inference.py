@@ -303,3 +303,28 @@ def test_batches_share_one_warning(monkeypatch):
     assert [str(each.message)[:12] for each in caught] == ["5 of 14 rows"] * 2
     assert len(triples) == 4
     assert torch.equal(torch.cat([triple[0] for triple in triples]), torch.cat(predictions))
+
+
+@pytest.mark.parametrize("scaling", ["orthonormal", "none"])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_terms_that_are_zero_on_every_row_add_nothing_to_a_test_or_an_interval(scaling, intercept):
+    random = np.random.default_rng(4)
+    x, y = random.normal(size=(300, 2)) * np.eye(3)[random.integers(3, size=300), :2], random.normal(size=300)
+    with pytest.warns(RankWarning):
+        result = polytorch.fit(x, y, degree=3, scaling=scaling, intercept=intercept)
+    fits = [
+        sm.OLS(y, np.hstack([np.ones((300, int(intercept))), *(x**k for k in range(1, top + 1))])).fit()
+        for top in (2, 3)
+    ]
+    tests = result.inference().f_tests
+    assert [test.terms for test in tests.values()] == [2, 2, 2]
+    assert tests[3].f == pytest.approx(fits[1].compare_f_test(fits[0])[0])
+    assert_allclose(np.transpose(result.interval(x)), fits[1].get_prediction().conf_int(obs=True))
+
+
+def test_many_equal_rows_fake_no_degree_of_freedom():
+    x = np.tile([[-1.0, -1], [-1, 1], [1, -1], [1, 1]], (115_799, 1))[:-1]
+    y = np.random.default_rng(5).normal(size=len(x))
+    with pytest.warns(RankWarning):
+        result = polytorch.fit(x, y, degree=5, intercept=False, inference=True)
+    assert result.inference().degrees_of_freedom == len(x) - 4

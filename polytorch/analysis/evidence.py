@@ -15,6 +15,7 @@ from polytorch.kernels.basis import Scales
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.settings import FitSettings
+from polytorch.solvers.accuracy import MAX_CONDITION
 from polytorch.solvers.exact import CHEAP_REFINEMENT, EPSILON
 from polytorch.solvers.factor import Factor, cholesky, chunk_rows, triangle
 from polytorch.solvers.problem import Problem, Solution
@@ -77,7 +78,8 @@ def gather_evidence(
         whitened = partial(_whitened, factor.root(), design)
         correction = cholesky(_products(problem, whitened), error) if factor.squared else None
         factor = factor if correction else None
-    factor = factor or problem.spectral(_triangles(problem, design))
+    # The fit has converged, so anything between the usual cut-off and this one is rounding.
+    factor = factor or problem.spectral(_triangles(problem, design), 0.1 / MAX_CONDITION)
 
     root = factor.from_whitened(correction.root()) if correction else factor.root()
     root, weights = problem.expand(root).cpu(), problem.expand(solution.weights).cpu()
