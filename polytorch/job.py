@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from polytorch.analysis.degree import DegreeSearch, highest_degree, search_degrees
+from polytorch.data.coverage import Coverage
 from polytorch.data.dataset import Dataset, Progress
 from polytorch.data.guessing import guess
 from polytorch.data.selection import SAMPLE_ROWS, Selection, select_rows
 from polytorch.data.source import Source
-from polytorch.data.strays import Coverage, cover
+from polytorch.data.strays import cover
 from polytorch.data.workers import Workers
 from polytorch.errors import InputError
 from polytorch.kernels import choose_kernels
@@ -139,7 +140,7 @@ class Job:
                 )
             return Problem(data, survey, self.coverage, model.basis(data.device), settings)
         steered = descending and settings.precondition == "auto" and settings.precision != "float32"
-        lean = steered and self.kernels is Kernels and survey.sample.stands_for is None and model is None
+        lean = steered and self.coverage.at_hand and model is None
         terms, scales = fit_basis(
             settings, survey, self.coverage, settings.seed, settings.loss == "huber", lean
         )

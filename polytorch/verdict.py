@@ -1,7 +1,7 @@
 """What a user must hear about a finished fit."""
 
+from polytorch.data.coverage import Coverage
 from polytorch.data.schema import Schema
-from polytorch.data.strays import Coverage
 from polytorch.errors import ConvergenceWarning, RankWarning, warn
 from polytorch.kernels.terms import count_terms
 from polytorch.model.planning import asked_limits

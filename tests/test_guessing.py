@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import polytorch
+from polytorch.data.coverage import ROUGH_ROWS
 from polytorch.data.sampling import even_positions
-from polytorch.data.strays import ROUGH_ROWS
 from polytorch.kernels.cpu.launch import NumbaKernels
 from tests import problems
 

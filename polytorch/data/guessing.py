@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from polytorch.data.coverage import ROUGH_ROWS, Coverage
 from polytorch.data.dataset import Dataset
 from polytorch.data.sampling import Sample
 from polytorch.data.selection import Part, Selection
-from polytorch.data.strays import ROUGH_ROWS, Coverage, cover
+from polytorch.data.strays import cover
 from polytorch.data.survey import Columns, Survey, UnusableRows, column_figures
 from polytorch.errors import InputError
 from polytorch.host import as_array

@@ -2,27 +2,24 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
+from polytorch.data.coverage import ROUGH_ROWS, Coverage
 from polytorch.data.sampling import PrioritySampler, Sample, even_positions
 from polytorch.data.selection import Part
 from polytorch.data.survey import Survey
 from polytorch.data.workers import Workers
-from polytorch.host import Array, as_array, beside, library, nimble, to_device
-from polytorch.kernels.basis import standardise
+from polytorch.host import Array, as_array, library, nimble
 from polytorch.kernels.fence import Fence
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 
-ROUGH_ROWS = 4_096
-GLIMPSE_ROWS = 512  # of those, for a first look at each input
+GLIMPSE_ROWS = 512  # for a first look at each input
 STRAY_ROWS, STRAY_SHARE, STRAY_VALUES = 8_192, 1 / 512, 2**20
 SCAN_VALUES, SCAN_ROWS = 2**19, 2**22  # to copy at once, and for a compiled loop that copies none
 # A value strays when it lies this many half-widths of the central 90% from their middle: 6.6 deviations, if
@@ -34,65 +31,10 @@ LONG_ROWS, GROWTH, SEEN_GROWTH = 2**18, 256, 40
 TAIL_ROWS, TAIL_SHARE = 6_000, 0.02  # at least this many then stray, and at most four times as many
 
 
-@dataclass(frozen=True)
-class Coverage:
-    """A sample in two strata that together stand for all rows, and what each input can carry."""
-
-    bulk: Sample
-    strays: Sample | None
-    rough: Sample  # an even sample of all rows, of at most `ROUGH_ROWS`
-    median: Array
-    width: Array  # of the central values or, where those are all equal, of all; positive
-    unit: Array  # the same, but there the deviation, so that the furthest rows stand out
-    box: Array  # (2, inputs): the floor and the ceiling, beyond which a value strays
-    levels: dict[int, Array]  # the distinct values of the inputs that have no more of them than asked
-    unsplit: bool = False  # there are strays, but `bulk` is every row, so they have been left in it
-
-    @cached_property
-    def whole(self) -> Sample:
-        return self.bulk if self.strays is None else Sample.join([self.bulk, self.strays])
-
-    def with_every_stray(self) -> Sample:
-        """A small sample for trials, which may fail on only the furthest rows."""
-        return self.sample(max(ROUGH_ROWS, 4 * len(self.strays or ())), 0)
-
-    def spans(self, low: Array, high: Array) -> bool:
-        """Whether this range lies within the box."""
-        return all(((low >= self.box[0]) & (high <= self.box[1])).tolist())
-
-    def distances(self, x: Tensor, unit: Array) -> Tensor:
-        """(rows,): how many of these units from the median each row's furthest value lies."""
-        values = nimble(x)
-        offsets = standardise(values, beside(values, self.median), beside(values, 1 / unit), ())
-        return to_device(library(values).amax(abs(offsets), 0), x.device)
-
-    def sample(self, size: int, seed: int | np.random.Generator) -> Sample:
-        """At most `size` rows. Where not all fit, strays get a quarter. Unsplit ones come on top."""
-        if self.unsplit:
-            return self._besides_unsplit(size, seed)
-        if self.strays is None:
-            return self.rough if len(self.rough) == size else self.bulk.thinned(size, seed)
-        if len(self.bulk) + len(self.strays) <= size:
-            return self.whole
-        strays, random = self.strays, np.random.default_rng(seed)
-        if len(strays) > size // 4:
-            sampler = PrioritySampler(size // 4, strays.rows[:0], int(random.integers(2**63)))
-            sampler.offer(strays.rows, _importance(strays.rows.x, self), strays.counts())
-            strays = sampler.sample()
-        return Sample.join([self.bulk.thinned(size - len(strays), random), strays])
-
-    def _besides_unsplit(self, size: int, seed: int | np.random.Generator) -> Sample:
-        if self.levels or len(self.bulk) <= 3 * size:  # the box tells no rare level, and choosing has a cost
-            return self.bulk
-        outside = as_array(Kernels.outside(self.bulk.rows.x, Fence.around(self.box)))
-        size += len(outside)
-        return self.bulk.thinned_besides(outside, size, seed) if size < len(self.bulk) else self.bulk
-
-
 def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverage:
     """Find the strays, and the inputs with at most `degree` distinct values. Plain data need no pass."""
     survey, sample, inputs = part.survey, part.survey.sample, part.survey.inputs
-    at_hand = sample.stands_for is None and kernels is Kernels  # so few rows that a scan would spare nothing
+    at_hand = sample.stands_for is None and kernels is Kernels
     size = GLIMPSE_ROWS if at_hand and len(sample) > 2 * GLIMPSE_ROWS else ROUGH_ROWS
     rough = sample.thinned(size, seed)
     x = as_array(rough.rows.x)
@@ -112,7 +54,7 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
         or (degree > 4 and at_hand and rough is not sample)
     )
     box = _box_for_degree(survey, x, central, median, degree) if by_growth else _box(central, REACH)
-    plain = Coverage(sample, None, rough, median, width, unit, box, levels)
+    plain = Coverage(sample, None, rough, median, width, unit, box, levels, at_hand)
     stepped = coarse if at_hand else levels
     if len(rough) == survey.rows or (not stepped and plain.spans(inputs.low, inputs.high)):
         return plain
@@ -185,7 +127,7 @@ def _furthest(parts: Iterator[Rows], size: int, plain: Coverage, seed: int, work
         return Sample(first[0], Sample(first[0]).counts())
     sampler = PrioritySampler(size, plain.bulk.rows[:0], seed + workers.rank)
     for rows in filter(len, chain(first, parts)):
-        sampler.offer(rows, _importance(rows.x, plain))
+        sampler.offer(rows, plain.importance(rows.x))
     return sampler.sample(workers)
 
 
@@ -197,7 +139,3 @@ def _fence(plain: Coverage, survey: Survey) -> Fence:
     for column, seen in plain.levels.items():
         intervals[column] = np.tile(seen[(seen >= box[0, column]) & (seen <= box[1, column])], (2, 1))
     return Fence.of(intervals)
-
-
-def _importance(x: Tensor, coverage: Coverage) -> Tensor:
-    return coverage.distances(x, coverage.unit).nan_to_num_(1e6).clamp_(max=1e6).square_().square_().add_(1)

@@ -1,6 +1,6 @@
 """From a model's settings and the data to its terms and their scales."""
 
-from polytorch.data.strays import Coverage
+from polytorch.data.coverage import Coverage
 from polytorch.data.survey import Survey
 from polytorch.errors import InputError
 from polytorch.kernels.basis import Scales

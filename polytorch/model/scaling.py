@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from polytorch.data.coverage import ROUGH_ROWS, Coverage
 from polytorch.data.sampling import Sample
 from polytorch.data.selection import SAMPLE_ROWS
-from polytorch.data.strays import ROUGH_ROWS, Coverage
 from polytorch.data.survey import Survey
 from polytorch.host import CACHED_VALUES, Array, as_array, beside, dots, library, nimble, stack, to_host
 from polytorch.kernels import SMALL_WORK

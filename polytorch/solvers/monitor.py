@@ -96,8 +96,7 @@ class Monitor:
     def repeat(self, entry: Step, weights: Nimble) -> None:
         """Record a step whose figures are known."""
         self.history.append(entry)
-        if type(self._logger) is not Logger:
-            self._logger.step(entry, to_device(self._problem.expand(weights), self._problem.device))
+        self._logger.step(entry, to_device(self._problem.expand(weights), self._problem.device))
 
     def validation_loss(self, weights: Nimble) -> float | None:
         if self._validation is None:

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.data.coverage import Coverage
 from polytorch.data.dataset import Dataset
-from polytorch.data.strays import Coverage
 from polytorch.data.survey import Survey
 from polytorch.errors import InputError
 from polytorch.host import Array, Values, alike, filled, library, to_host

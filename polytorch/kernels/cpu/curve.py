@@ -1,14 +1,13 @@
 """Launches the unrolled loop, for a long curve: one input and one target."""
 
 import math
+from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from polytorch.kernels.cpu import tiles
 from polytorch.kernels.cpu.layout import Numbers
-from polytorch.kernels.cpu.runner import Array, aligned, run
-from polytorch.kernels.cpu.simd import REGISTER_BYTES
+from polytorch.kernels.cpu.runner import Array, blank_sums, run
 
 STRIDE = 4
 MOST_CONDITION = 16  # by which the shorter recurrence may multiply the rounding
@@ -22,24 +21,22 @@ class Curve:
         self._scaling = (numbers.center[0], numbers.scale[0]), target, (0.0, 1.0)
 
     def gradient(
-        self, matrices: tuple[Array, ...], weights: Array, kind: DTypeLike, size: int, figures: Array | None
+        self,
+        matrices: tuple[Array, ...],
+        weights: Array,
+        kind: np.dtype[Any],
+        size: int,
+        figures: Array | None,
     ) -> Array:
         """In chunks of `size` rows. `figures` are as `tiles.gradient` fills them."""
-        cells, lanes = len(weights) + 1, REGISTER_BYTES // np.dtype(kind).itemsize  # the loss comes first
+        cells = len(weights) + 1  # the loss comes first
         chunks = -(-len(matrices[0]) // size)
         numbers = tuple(
             tuple(each.astype(kind)) for each in (*self._recurrence, self._change @ weights[:, 0])
         )
         out, variant = np.zeros((chunks, cells)), (cells, len(numbers[0]), figures is None)
         arguments = self._scaling, numbers, out, figures
-        run(
-            tiles.curve_gradient,
-            matrices,
-            arguments,
-            size,
-            lambda: (aligned((cells, lanes), kind, 0),),
-            variant,
-        )
+        run(tiles.curve_gradient, matrices, arguments, size, lambda: (blank_sums(cells, kind),), variant)
         totals = out.sum(0)
         return np.concatenate([totals[1:] @ self._change, totals[:1]])[:, None]
 

@@ -12,7 +12,7 @@ from polytorch.kernels.basis import Basis
 from polytorch.kernels.cpu import scans, tiles
 from polytorch.kernels.cpu.curve import Curve
 from polytorch.kernels.cpu.layout import Numbers, gather_numbers, lay_out, padded
-from polytorch.kernels.cpu.runner import Array, aligned, chunking, run, sum_chunking
+from polytorch.kernels.cpu.runner import Array, aligned, blank_sums, blank_table, chunking, run, sum_chunking
 from polytorch.kernels.cpu.simd import BLOCK, REGISTER_BYTES, TILE_BYTES
 from polytorch.kernels.fence import Fence
 from polytorch.kernels.reference import Extent, Kernels, merge_summaries
@@ -21,12 +21,10 @@ from polytorch.kernels.stripes import Stripes
 
 TILE_ROWS = TILE_BYTES // 4  # kernels need one whole tile, in either precision
 # Each degree is compiled apart, so only where that pays: many rows, and powers that fit in the registers.
-UNROLLED_ROWS, UNROLLED_DEGREES = 2_000_000, range(4, 15 if REGISTER_BYTES == 64 else 7)
+UNROLLED_ROWS, UNROLLED_DEGREES = 1_000_000, range(4, 15 if REGISTER_BYTES == 64 else 7)
 FUSED_COLUMNS = 96  # with more, a tile of them outgrows the first-level cache
-NUMPY_DTYPE: dict[torch.dtype, np.dtype[Any]] = {
-    torch.float32: np.dtype(np.float32),
-    torch.float64: np.dtype(np.float64),
-}
+SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+NUMPY_DTYPE: dict[torch.dtype, np.dtype[Any]] = {torch.float32: SINGLE, torch.float64: DOUBLE}
 NO_WEIGHT = np.empty((0, 1))
 
 
@@ -57,7 +55,7 @@ class NumbaKernels(Kernels):
         out[:, 0], out[:, 1] = np.inf, -np.inf
         readers = _as_they_are(0, x.shape[1], columns), _as_they_are(x.shape[1], columns, columns)
         arguments = (pivot, readers, out.reshape(chunks, 4 * columns, -1))
-        run(scans.summarise, matrices, arguments, size, lambda: (_table(columns + 2, torch.float64),))
+        run(scans.summarise, matrices, arguments, size, lambda: (blank_table(columns + 2, DOUBLE),))
         return torch.from_numpy(merge_summaries(out.transpose(1, 0, 3, 2).reshape(4, -1, columns), pivot))
 
     @staticmethod
@@ -68,7 +66,7 @@ class NumbaKernels(Kernels):
         size, chunks = chunking(rows, 4 * inputs, rows)
         out, ends = np.empty(rows, np.uint32), np.empty(chunks, np.int64)
         arguments = (_as_they_are(0, inputs, inputs), fence, out, ends)
-        run(scans.outside, (x.numpy(),), arguments, size, lambda: (_table(inputs + 1, torch.float64),))
+        run(scans.outside, (x.numpy(),), arguments, size, lambda: (blank_table(inputs + 1, DOUBLE),))
         parts = [out[chunk * size : end] for chunk, end in enumerate(ends.tolist())]
         return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
 
@@ -129,7 +127,7 @@ class NumbaKernels(Kernels):
         out = np.zeros((chunks, cells))
 
         def scratch() -> tuple[Array, Array]:
-            return _table(layout.slots + 1 + blocks * BLOCK, dtype), _sums(cells, dtype)
+            return blank_table(layout.slots + 1 + blocks * BLOCK, kind), blank_sums(cells, kind)
 
         arguments = (layout, numbers, stripes, limits.astype(kind, order="C"), out)
         run(tiles.products, _matrices(rows), arguments, size, scratch)
@@ -158,7 +156,7 @@ class NumbaKernels(Kernels):
             _matrices(rows),
             (*arguments, figures, _as_they_are(0, rows.x.shape[1], 0)[:2]),
             size,
-            lambda: (_table(layout.slots + 2, dtype), _sums(cells, dtype)),
+            lambda: (blank_table(layout.slots + 2, kind), blank_sums(cells, kind)),
         )
         totals = out.sum(0).reshape(targets, -1).T
         sums[:-1], sums[-1] = totals[1:][layout.cells] * self._gains[:, None], totals[0]
@@ -185,7 +183,7 @@ class NumbaKernels(Kernels):
         rows, slots = len(matrices[0]), self._layout.slots + 1
         size, _ = chunking(rows, arguments[0].size + 8, rows)
         basis = (self._layout, self._numbers_in(dtype))
-        run(kernel, matrices, basis + arguments, size, lambda: (_table(slots, dtype),))
+        run(kernel, matrices, basis + arguments, size, lambda: (blank_table(slots, NUMPY_DTYPE[dtype]),))
         return torch.from_numpy(arguments[-1][:, :rows])
 
     def _numbers_in(self, dtype: torch.dtype) -> Numbers:
@@ -227,11 +225,3 @@ def _output(count: int, rows: int, kind: DTypeLike) -> Array:
 
 def _column(weight: Tensor | None) -> Array:
     return NO_WEIGHT if weight is None else weight.numpy()[:, None]
-
-
-def _table(slots: int, dtype: torch.dtype) -> Array:
-    return aligned((slots, TILE_BYTES // dtype.itemsize), NUMPY_DTYPE[dtype], 1)
-
-
-def _sums(cells: int, dtype: torch.dtype) -> Array:
-    return aligned((cells, REGISTER_BYTES // dtype.itemsize), NUMPY_DTYPE[dtype], 0)

@@ -12,7 +12,7 @@ import numpy as np
 from numba.core import event
 from numpy.typing import DTypeLike, NDArray
 
-from polytorch.kernels.cpu.simd import TILE_BYTES
+from polytorch.kernels.cpu.simd import REGISTER_BYTES, TILE_BYTES
 from polytorch.threads import assist, thread_count
 
 Array = NDArray[Any]
@@ -32,6 +32,16 @@ def aligned(shape: tuple[int, ...], kind: DTypeLike, fill: float | None = None) 
     if fill is not None:
         array.fill(fill)
     return array
+
+
+def blank_table(slots: int, kind: np.dtype[Any]) -> Array:
+    """A tile of ones in each slot."""
+    return aligned((slots, TILE_BYTES // kind.itemsize), kind, 1)
+
+
+def blank_sums(cells: int, kind: np.dtype[Any]) -> Array:
+    """A register of zeros in each cell."""
+    return aligned((cells, REGISTER_BYTES // kind.itemsize), kind, 0)
 
 
 def chunking(rows: int, work_per_row: int, most: int) -> tuple[int, int]:

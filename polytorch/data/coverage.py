@@ -1,0 +1,75 @@
+"""The sample that a fit scales, preconditions and tries things on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from polytorch.data.sampling import PrioritySampler, Sample
+from polytorch.host import Array, as_array, beside, library, nimble, to_device
+from polytorch.kernels.basis import standardise
+from polytorch.kernels.fence import Fence
+from polytorch.kernels.reference import Kernels
+
+ROUGH_ROWS = 4_096
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """A sample in two strata that together stand for all rows, and what each input can carry."""
+
+    bulk: Sample
+    strays: Sample | None
+    rough: Sample  # an even sample of all rows, of at most `ROUGH_ROWS`
+    median: Array
+    width: Array  # of the central values or, where those are all equal, of all; positive
+    unit: Array  # the same, but there the deviation, so that the furthest rows stand out
+    box: Array  # (2, inputs): the floor and the ceiling, beyond which a value strays
+    levels: dict[int, Array]  # the distinct values of the inputs that have no more of them than asked
+    at_hand: bool  # `bulk` is every row, and they are too few for compiled kernels
+    unsplit: bool = False  # those have strays among them, which a scan would gain nothing by taking out
+
+    @cached_property
+    def whole(self) -> Sample:
+        return self.bulk if self.strays is None else Sample.join([self.bulk, self.strays])
+
+    def with_every_stray(self) -> Sample:
+        """A small sample for trials, which may fail on only the furthest rows."""
+        return self.sample(max(ROUGH_ROWS, 4 * len(self.strays or ())), 0)
+
+    def spans(self, low: Array, high: Array) -> bool:
+        """Whether this range lies within the box."""
+        return all(((low >= self.box[0]) & (high <= self.box[1])).tolist())
+
+    def distances(self, x: Tensor, unit: Array) -> Tensor:
+        """(rows,): how many of these units from the median each row's furthest value lies."""
+        values = nimble(x)
+        offsets = standardise(values, beside(values, self.median), beside(values, 1 / unit), ())
+        return to_device(library(values).amax(abs(offsets), 0), x.device)
+
+    def importance(self, x: Tensor) -> Tensor:
+        """(rows,): what to draw strays by, where there are too many to keep."""
+        return self.distances(x, self.unit).nan_to_num_(1e6).clamp_(max=1e6).square_().square_().add_(1)
+
+    def sample(self, size: int, seed: int | np.random.Generator) -> Sample:
+        """At most `size` rows. Where not all fit, strays get a quarter. Unsplit ones come on top."""
+        if self.unsplit:
+            return self._besides_unsplit(size, seed)
+        if self.strays is None:
+            return self.rough if len(self.rough) == size else self.bulk.thinned(size, seed)
+        if len(self.bulk) + len(self.strays) <= size:
+            return self.whole
+        strays, random = self.strays, np.random.default_rng(seed)
+        if len(strays) > size // 4:
+            sampler = PrioritySampler(size // 4, strays.rows[:0], int(random.integers(2**63)))
+            sampler.offer(strays.rows, self.importance(strays.rows.x), strays.counts())
+            strays = sampler.sample()
+        return Sample.join([self.bulk.thinned(size - len(strays), random), strays])
+
+    def _besides_unsplit(self, size: int, seed: int | np.random.Generator) -> Sample:
+        if self.levels or len(self.bulk) <= 3 * size:  # the box tells no rare level, and choosing has a cost
+            return self.bulk
+        outside = as_array(Kernels.outside(self.bulk.rows.x, Fence.around(self.box)))
+        size += len(outside)
+        return self.bulk.thinned_besides(outside, size, seed) if size < len(self.bulk) else self.bulk
