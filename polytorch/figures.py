@@ -35,6 +35,7 @@ class Figures:
     input_low: list[float]
     input_high: list[float]
     target_deviation: list[float]
+    """What the equation measures its terms against. Under Huber's loss it leaves the outliers out."""
     validation_rows: int = 0
     validation_rmse: PerTarget | None = None
     validation_r2: PerTarget | None = None

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from polytorch.analysis.evidence import gather_evidence
 from polytorch.analysis.metrics import measure_gap, predictor, squared_errors
@@ -13,6 +14,7 @@ from polytorch.host import Array, as_array
 from polytorch.job import Job
 from polytorch.kernels.reference import Kernels
 from polytorch.model.polynomial import Polynomial
+from polytorch.model.scaling import target_figures
 from polytorch.result import Result
 from polytorch.solvers.conjugate import Conjugate
 from polytorch.solvers.exact import Method, expected_seconds, solve_exactly
@@ -138,7 +140,7 @@ def _result(
         seconds=job.seconds + seconds,
         input_low=survey.inputs.low.tolist(),
         input_high=survey.inputs.high.tolist(),
-        target_deviation=survey.targets.deviation.tolist(),
+        target_deviation=_target_deviation(problem, weights).tolist(),
         notes=notes_on_terms(model, job.source.schema),
     )
     if (search := job.search) is not None:
@@ -151,10 +153,20 @@ def _result(
         mean_squares = (
             as_array(squared_errors(validation, model, job.kernels)) / validation.survey.total_weight
         )
+        _, spread = target_figures(validation.survey, job.settings.intercept, robust=False)
         result.validation_rows = validation.survey.rows
         result.validation_rmse = per_target(np.sqrt(mean_squares))
-        result.validation_r2 = _r2(mean_squares, validation.survey.targets.deviation**2)
+        result.validation_r2 = _r2(mean_squares, spread**2)
     return result
+
+
+def _target_deviation(problem: Problem, weights: Tensor) -> Array:
+    """Under Huber's loss it is without the outliers, beside which every term of the equation would vanish."""
+    survey = problem.survey
+    if not problem.robust:
+        return survey.targets.deviation
+    fitted = as_array(Kernels(problem.basis).evaluate(problem.coverage.rough.rows.x, weights))
+    return np.hypot(fitted.std(0) * problem.target_scale, target_figures(survey, True, robust=True)[1])
 
 
 def _r2(squares: Array, total: Array) -> PerTarget:

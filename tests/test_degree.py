@@ -95,3 +95,19 @@ def test_max_degree_alone_is_refused_rather_than_left_at_the_default_degree(tmp_
         polytorch.run(config)
     assert polytorch.fit(x, x**4, degree=6, max_degree=5).degree == 6
     assert polytorch.load(polytorch.fit(x, x**4, degree="auto", max_degree=5).save(tmp_path)).degree == 4
+
+
+@pytest.mark.parametrize("rows", [400, 20_000])
+def test_with_no_intercept_the_degrees_stay_apart_far_from_the_origin(rows):
+    random = np.random.default_rng(0)
+    x = random.uniform(1_000, 1_030, rows)
+    t = (x - 1_015) / 15
+    y = 5 + t + 2 * t**3 - 3 * t**4 + 0.1 * random.standard_normal(rows)
+    result = polytorch.fit(x, y, degree="auto", intercept=False)
+    assert result.degree == 5
+    for degree in range(1, 9):
+        basis = np.linalg.qr(x[:, None] * np.polynomial.legendre.legvander(t, degree - 1)).Q
+        left_out = (y - basis @ (basis.T @ y)) / (1 - (basis**2).sum(1))
+        assert result.degree_errors[degree] == pytest.approx(
+            np.mean(left_out**2), 1e-6 if rows == 400 else 0.1
+        )

@@ -1,5 +1,6 @@
 """Weights, the ridge penalty, Huber's loss and the control of terms, against other libraries."""
 
+import re
 import warnings
 
 import numpy as np
@@ -199,3 +200,21 @@ def test_huber_claims_nothing_where_exact_rows_take_its_threshold_from_under_rar
     with warnings.catch_warnings(action="ignore", category=polytorch.ConvergenceWarning):
         result = polytorch.fit(x, y, degree=2, loss="huber")
     assert result.converged == np.allclose(result.predict(x), planted, rtol=0, atol=1e-8)
+
+
+def test_with_no_intercept_both_r2_are_uncentred():
+    random = np.random.default_rng(0)
+    x = random.uniform(10, 11, 1_000)
+    result = polytorch.fit(x, 5 * x + 3 * random.normal(size=1_000), 1, intercept=False, validation=0.3)
+    assert result.validation_r2 == pytest.approx(result.r2, abs=1e-3)
+
+
+@each_solver
+@pytest.mark.parametrize("outlier", [1e14, 9.96921e36])
+def test_a_fill_value_hides_no_term_of_a_huber_fit(solver, outlier):
+    x = np.linspace(0, 10, 200)
+    y = 1 + 2 * x + 0.3 * x**2 + 0.1 * np.random.default_rng(0).normal(size=200)
+    near, far = (solver(x, np.where(x == x[7], value, y), 2, loss="huber") for value in (100, outlier))
+    numbers = [list(map(float, re.findall(r"\d+\.\d+", each.equation()))) for each in (near, far)]
+    assert len(numbers[0]) == 3
+    assert numbers[1] == pytest.approx(numbers[0], rel=1e-5)

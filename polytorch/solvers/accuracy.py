@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from polytorch.data.sampling import Sample
-from polytorch.host import Array, highest, to_host
+from polytorch.host import Array, highest, to_device, to_host
 from polytorch.kernels.basis import Basis
 from polytorch.model.scaling import power_scales
 from polytorch.solvers.factor import EPSILONS, Factor, Spectral, chunk_rows, triangle
@@ -24,10 +24,11 @@ class Rounding:
 
     def __init__(self, problem: Problem, factor: Factor) -> None:
         self._problem, self._condition = problem, factor.condition
-        (self._sizes,) = to_host(factor.norms)
+        sizes = factor.norms
         if problem.mixing.size:  # whitening cancels digits, and every power of the result repeats the error
             growth = 1 + problem.basis.terms.powers @ np.abs(problem.mixing).sum(1, keepdims=True) / 2
-            self._sizes = self._sizes * problem.free_part(growth)
+            sizes = sizes * problem.free_part(to_device(growth, problem.device))
+        (self._sizes,) = to_host(sizes)
 
     def __call__(self, weights: Array, unit: Array) -> float:
         """For the worst target."""

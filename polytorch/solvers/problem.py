@@ -18,13 +18,13 @@ from polytorch.data.coverage import Coverage
 from polytorch.data.dataset import Dataset
 from polytorch.data.survey import Survey
 from polytorch.errors import InputError
-from polytorch.host import Array, Values, alike, filled, library, to_host
+from polytorch.host import Array, Values, alike, filled, to_host
 from polytorch.kernels.basis import Basis
-from polytorch.kernels.reference import Kernels
 from polytorch.model.powers import to_powers
 from polytorch.model.scaling import target_figures
 from polytorch.settings import FitSettings
 from polytorch.solvers.factor import RANK_CUTOFF, Factor, Spectral, cholesky, refuse_unfactorable
+from polytorch.solvers.origin import Tie
 
 FLOAT32_RANGE = 1e9
 EXACT_FIT = 1e-6  # residuals count as at least this share of the targets' spread
@@ -57,7 +57,7 @@ class Problem:
         self.target_scale, self.mixing = to_host(basis.numbers.target_scale, basis.numbers.mixing)
         self.settings = settings
         self.take_up(survey)
-        self._tie = None if intercept else self._tie_to_origin(nested)
+        self._tie = None if intercept else Tie(basis, nested)
         # (size, rows): rows to append to the design, with targets of zero.
         self.penalty = self._penalty_rows(l2) if l2 else None
 
@@ -112,19 +112,11 @@ class Problem:
 
     def expand(self, free: Values) -> Values:
         """The model's weights for these free ones."""
-        if self._tie is None:
-            return free
-        fixed, ratios = self._tie
-        return library(free).concatenate([free[:fixed], alike(free, ratios) @ free, free[fixed:]])
+        return free if self._tie is None else self._tie.expand(free)
 
     def contract(self, values: Values) -> Values:
         """The transpose of `expand`: for gradients and for chunks of the transposed design."""
-        if self._tie is None:
-            return values
-        fixed, ratios = self._tie
-        free = self.free_part(values)
-        free += library(free).asarray(alike(free, ratios).T, dtype=free.dtype) * values[fixed]
-        return free
+        return values if self._tie is None else self._tie.contract(values)
 
     def penalised(self, gradient: Values, free: Values) -> Values:
         """Half the objective's gradient, from half that of the summed loss."""
@@ -147,28 +139,11 @@ class Problem:
         return penalty @ (penalty.T @ free)
 
     def free_part(self, values: Values) -> Values:
-        if self._tie is None:
-            return values
-        return library(values).concatenate([values[: self._tie[0]], values[self._tie[0] + 1 :]])
-
-    def _tie_to_origin(self, nested: bool) -> tuple[int, Tensor]:
-        """The term to fix, and its weight in terms of the others.
-
-        The largest at the origin is the most accurate choice; only the constant keeps the degrees nested.
-        """
-        at_origin = self.basis.features(self.zeros(1, self.basis.terms.inputs))[:, 0]
-        fixed = 0 if nested else int(at_origin.abs().argmax())
-        return fixed, -torch.cat([at_origin[:fixed], at_origin[fixed + 1 :]])[None] / at_origin[fixed]
+        return values if self._tie is None else self._tie.free_part(values)
 
     @cached_property
     def _uncancelled(self) -> Tensor | None:
-        """The tie takes a multiple of the fixed term from each other, which leaves nothing of its twin."""
-        if self._tie is None:
-            return None
-        (fixed, ratios), rows = self._tie, self.coverage.with_every_stray().weighted
-        term = self.zeros(self.size + 1, 1)
-        term[fixed] += 1
-        return ratios.T.abs() * (rows.weights() @ Kernels(self.basis).square_sums(rows.x, term)).sqrt()
+        return None if self._tie is None else self._tie.subtracted(self.coverage.with_every_stray().weighted)
 
     def _penalty_rows(self, l2: float) -> Tensor:
         terms = len(self.basis.terms)
