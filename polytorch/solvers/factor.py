@@ -17,13 +17,14 @@ from torch import Tensor
 
 from polytorch.errors import InputError
 from polytorch.host import CPU, Array, Nimble, as_array, beside, nimble, to_device
-from polytorch.threads import threaded_torch
+from polytorch.threads import in_parallel, threaded_torch
 
 RANK_CUTOFF = 1e-13  # singular values below this share of the largest count as zero
 DERIVED_CUTOFF = 100 * RANK_CUTOFF  # for a design that is rebuilt from its factor
 EPSILONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
 MAX_FACTORED_TERMS = 12_000
 QR_ROWS = 4_096  # equal rows round alike, so longer sums of them fake a singular value
+PARALLEL_QR_TERMS = range(24, 200)  # a chunk is then worth a thread, and its triangle far smaller than it
 SMALL_TERMS = 128
 LARGE_TERMS = 600  # from here on, one product or factorisation is long enough to share between threads
 
@@ -220,6 +221,8 @@ def triangle(chunks: Iterable[Tensor], width: int, device: torch.device) -> Tens
     reduced = torch.zeros(0, width, dtype=torch.float64, device=device)
     if device == CPU:
         chunks = (part for chunk in chunks for part in chunk.split(QR_ROWS, dim=1))
+        if width in PARALLEL_QR_TERMS:
+            chunks = in_parallel(lambda chunk: torch.linalg.qr(chunk.T, mode="r").R.T, chunks)
     for chunk in chunks:
         with threaded_torch(width * chunk.numel() > 2e7):
             reduced = torch.linalg.qr(torch.cat([reduced.T, chunk], dim=1).T, mode="r").R
