@@ -94,7 +94,9 @@ class Job:
         refuse_too_large(limits, max(limits), settings.interactions)
         terms = count_terms(limits, max(limits), settings.interactions)
         device = choose_device(settings.device, source.device, source.span * terms)
-        kernels = choose_kernels(device, source.span, terms, len(source.schema.targets))
+        kernels = choose_kernels(
+            device, source.span, terms, len(source.schema.targets), settings.loss == "huber"
+        )
         data = Dataset.of(source, device, workers, progress)
         small = source.span * (1 - settings.validation) <= all_rows_limit(terms)
         kept = kernels.can_keep(source.span, terms + len(source.schema.targets))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from polytorch.kernels.cpu.launch import NumbaKernels
+from polytorch.kernels.cpu.narrow import NarrowKernels
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.stripes import Stripes
 from polytorch.kernels.terms import count_terms, plan_terms
@@ -19,17 +20,17 @@ def test_contract(kernels, case):
     check_kernels(kernels, CASES[case], "cpu")
 
 
-@pytest.mark.parametrize("kernels", [Kernels, NumbaKernels])
+@pytest.mark.parametrize("kernels", [Kernels, NumbaKernels, NarrowKernels])
 @pytest.mark.parametrize(
     "case",
     [
         Case(70_031, (9,), 9, layout="strided"),
+        Case(30_011, (2, 2), 2, whitened=True, offset=-5.0),
         Case(9_001, (2,) * 5, 2, targets=3, whitened=True, offset=1e3),
         Case(20_001, (3, 1, 3), 3, weighted=True, layout="columns", arithmetic=torch.float32),
     ],
 )
-def test_stripes_and_fences(monkeypatch, kernels, case):
-    monkeypatch.setattr("polytorch.kernels.cpu.launch.UNROLLED_ROWS", 0)
+def test_stripes_and_fences(kernels, case):
     check_stripes_and_fences(kernels, case)
 
 
@@ -41,18 +42,22 @@ def test_stripes_keep_apart_and_within_their_share(rows, share):
     assert 0.8 * share < stripes.rows / rows <= share
 
 
-@pytest.mark.parametrize("arithmetic", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("degree", "layout", "condition"), [(9, "rows", 1e3), (5, "strided", 0)])
-def test_the_unrolled_curve(monkeypatch, arithmetic, degree, layout, condition):
-    monkeypatch.setattr("polytorch.kernels.cpu.curve.MOST_CONDITION", condition)
-    monkeypatch.setattr("polytorch.kernels.cpu.launch.UNROLLED_DEGREES", [degree])
-    monkeypatch.setattr("polytorch.kernels.cpu.launch.UNROLLED_ROWS", 0)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(3_031, (9,), 9),
+        Case(3_031, (6,), 6, offset=3.0),
+        Case(3_031, (5,), 5, weighted=True, layout="strided", arithmetic=torch.float32),
+        Case(3_031, (2, 2, 2), 2, whitened=True, data=torch.float32, arithmetic=torch.float32),
+        Case(3_031, (3, 1, 2), 3, interactions=2, weighted=True, layout="columns"),
+        Case(3_031, (1,) * 5, 1, layout="strided", offset=1.7e9),
+    ],
+)
+def test_the_unrolled_loop(monkeypatch, case):
+    monkeypatch.setattr("polytorch.kernels.cpu.narrow.MOST_CONDITION", 0 if case.offset else 1e3)
+    monkeypatch.setattr("polytorch.kernels.cpu.narrow.TERMS", range(30))
     monkeypatch.setattr("polytorch.kernels.cpu.tiles.gradient", None)
-    check_kernels(
-        NumbaKernels,
-        Case(3_031, (degree,), degree, weighted=layout == "strided", layout=layout, arithmetic=arithmetic),
-        "cpu",
-    )
+    check_kernels(NarrowKernels, case, "cpu")
 
 
 def test_many_chunks_give_the_same_sums_on_any_number_of_threads():

@@ -10,17 +10,21 @@ from polytorch.kernels.reference import Kernels
 # Below this many rows × terms, plain torch is done before a compiled kernel has loaded.
 SMALL_WORK = 1_000_000
 SMALL_ROWS = 10_000
+UNROLLED_ROWS = 1_000_000
 TARGET_TERMS = 3  # what each further target costs it
 
 
-def choose_kernels(device: torch.device, rows: int, terms: int, targets: int = 1) -> type[Kernels]:
+def choose_kernels(
+    device: torch.device, rows: int, terms: int, targets: int = 1, robust: bool = False
+) -> type[Kernels]:
     """The back end for a job of this size. It depends on no clock, so a seed always gives one fit."""
     if rows <= SMALL_ROWS or rows * (terms + TARGET_TERMS * (targets - 1)) <= SMALL_WORK:
         return Kernels
     if device.type == "cpu":
         from polytorch.kernels.cpu.launch import NumbaKernels
+        from polytorch.kernels.cpu.narrow import NarrowKernels
 
-        return NumbaKernels
+        return NarrowKernels if rows >= UNROLLED_ROWS and not robust else NumbaKernels
     if device.type != "cuda":
         return Kernels
     if (obstacle := _triton_obstacle(device)) is not None:

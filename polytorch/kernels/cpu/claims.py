@@ -6,7 +6,7 @@ from numba import types
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import lower_builtin, models, register_model
 
-from polytorch.kernels.cpu.simd import Typed, intrinsic
+from polytorch.kernels.cpu.simd import Typed, align_stack, intrinsic
 
 
 class _Claims(types.SimpleIteratorType):
@@ -26,6 +26,7 @@ def claimed(typing: Any, counter: Any, size: Any, rows: Any) -> Typed:
     """Iterates over the start and stop of each chunk that this thread is the first to take from `counter`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        align_stack(builder)  # every kernel starts here
         address = context.make_array(counter)(context, builder, args[0]).data
         return context.make_tuple(builder, signature.return_type, [address, *args[1:]])
 

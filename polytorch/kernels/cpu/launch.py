@@ -1,6 +1,6 @@
 """The Numba back end: tensors in, compiled loops on a thread pool, tensors out."""
 
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.cpu import scans, tiles
-from polytorch.kernels.cpu.curve import Curve
 from polytorch.kernels.cpu.layout import Numbers, gather_numbers, lay_out, padded
 from polytorch.kernels.cpu.runner import Array, aligned, blank_sums, blank_table, chunking, run, sum_chunking
 from polytorch.kernels.cpu.simd import BLOCK, REGISTER_BYTES, TILE_BYTES
@@ -20,8 +19,6 @@ from polytorch.kernels.rows import Rows
 from polytorch.kernels.stripes import Stripes
 
 TILE_ROWS = TILE_BYTES // 4  # kernels need one whole tile, in either precision
-# Each degree is compiled apart, so only where that pays: many rows, and powers that fit in the registers.
-UNROLLED_ROWS, UNROLLED_DEGREES = 1_000_000, range(4, 15 if REGISTER_BYTES == 64 else 7)
 FUSED_COLUMNS = 96  # with more, a tile of them outgrows the first-level cache
 SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 NUMPY_DTYPE: dict[torch.dtype, np.dtype[Any]] = {torch.float32: SINGLE, torch.float64: DOUBLE}
@@ -47,7 +44,7 @@ class NumbaKernels(Kernels):
     def summarise(rows: Rows) -> Tensor:
         if len(rows) < TILE_ROWS:
             return Kernels.summarise(rows)
-        x, y, _ = matrices = _matrices(rows)
+        x, y, _ = matrices = matrices_of(rows)
         pivot = np.concatenate([x[0], y[0]], dtype=np.float64)
         columns = len(pivot)
         size, chunks = chunking(len(rows), 4 * columns, max(128 // columns, 16))
@@ -130,7 +127,7 @@ class NumbaKernels(Kernels):
             return blank_table(layout.slots + 1 + blocks * BLOCK, kind), blank_sums(cells, kind)
 
         arguments = (layout, numbers, stripes, limits.astype(kind, order="C"), out)
-        run(tiles.products, _matrices(rows), arguments, size, scratch)
+        run(tiles.products, matrices_of(rows), arguments, size, scratch)
         return torch.from_numpy(out.sum(0)[_mirrored(len(gains))] * gains * gains[:, None])
 
     @np.errstate(all="ignore")  # the caller sees a diverged sum for itself
@@ -143,17 +140,14 @@ class NumbaKernels(Kernels):
         figures: Array | None = None,
     ) -> Tensor:
         layout, kind, (terms, targets) = self._layout, NUMPY_DTYPE[dtype], weights.shape
-        curve = rows.x.shape[1] == targets == 1 and terms - 1 in UNROLLED_DEGREES
         size, chunks = sum_chunking(len(rows), cells := self._cells(targets))
-        if curve and huber is None and len(rows) >= UNROLLED_ROWS:
-            return torch.from_numpy(self._curve.gradient(_matrices(rows), weights, kind, size, figures))
         out, sums = np.zeros((chunks, cells)), np.empty((terms + 1, targets))
         thresholds = np.empty(0, kind) if huber is None else huber.numpy().astype(kind)
         arguments = (layout, self._numbers_in(dtype), self._cell_weights(weights, dtype), thresholds, out)
         figures = np.empty((0, 0, 0), kind) if figures is None else figures
         run(
             tiles.gradient,
-            _matrices(rows),
+            matrices_of(rows),
             (*arguments, figures, _as_they_are(0, rows.x.shape[1], 0)[:2]),
             size,
             lambda: (blank_table(layout.slots + 2, kind), blank_sums(cells, kind)),
@@ -165,10 +159,6 @@ class NumbaKernels(Kernels):
     def _cells(self, targets: int) -> int:
         """Each target's loss, then its strips."""
         return targets * (1 + self._layout.cell_count)
-
-    @cached_property
-    def _curve(self) -> Curve:
-        return Curve(self._numbers_in(torch.float64), self._gains)
 
     @np.errstate(all="ignore")
     def _predictions(self, x: Tensor, weights: Tensor, dtype: torch.dtype, squared: bool) -> Tensor:
@@ -214,7 +204,7 @@ def _mirrored(size: int) -> Array:
     return ((down * (down + 1) // 2 + across) * BLOCK + row) * BLOCK + column
 
 
-def _matrices(rows: Rows) -> tuple[Array, Array, Array]:
+def matrices_of(rows: Rows) -> tuple[Array, Array, Array]:
     return rows.x.numpy(), rows.y.numpy(), _column(rows.weight)
 
 

@@ -27,7 +27,7 @@ from polytorch.kernels.cpu.simd import (
     slot_address,
 )
 
-CURVE_AHEAD = 4096  # bytes
+COLUMNS_AHEAD = 4096  # bytes
 # Rows that bypass the outer caches leave Python's code there. It is measured only on AMD's processors.
 LOCALITY = 0 if "+sse4a" in FEATURES else 3
 NARROW = (2, 3, 4)  # columns, of which one register holds several rows
@@ -88,10 +88,10 @@ def read_columns(
             return [source, *(address_of(context, builder, kind, values, [column]) for kind, values in lists)]
 
         adjacent = builder.icmp_signed("==", step, _size(item))
-        packed = builder.and_(adjacent, builder.icmp_signed("==", stride, builder.mul(columns, step)))
         row_major = builder.and_(adjacent, builder.icmp_signed(">", columns, LONG(1)))
         with ExitStack() as otherwise:
             for count in NARROW:
+                packed = _is_packed(builder, item, stride, step, count)
                 with _case(
                     builder, otherwise, builder.and_(packed, builder.icmp_signed("==", columns, LONG(count)))
                 ):
@@ -130,33 +130,44 @@ def read_columns(
     return types.none(matrix, place, centers, scales, table, slots), generate
 
 
-class Column:
-    """Reads the first column of a matrix straight into vectors, for a loop that needs no table."""
+class Columns:
+    """Reads a narrow matrix straight into a vector for each column, for a loop that needs no table."""
 
-    def __init__(self, builder: Any, matrix: Any, scaling: Any, vector: Any) -> None:
-        self._builder, self._matrix, self._vector = builder, matrix, vector
-        self._scaling = cgutils.unpack_tuple(builder, scaling)
-        self.rows, self.given = (
-            builder.extract_value(matrix.shape, 0),
-            cgutils.is_not_null(builder, matrix.nitems),
-        )
+    def __init__(self, builder: Any, matrix: Any, scaling: list[Any], vector: Any) -> None:
+        """`scaling` has a centre and a scale for each column."""
+        self._builder, self._matrix, self._scaling, self._vector = builder, matrix, scaling, vector
+        self.rows = builder.extract_value(matrix.shape, 0)
+        self.given = cgutils.is_not_null(builder, matrix.nitems)
 
-    def read(self, start: Any) -> Any:
-        return self.scaled(self.raw(start))
+    def only(self, start: Any) -> Any:
+        return self.scaled(self.raw(start))[0]
 
-    def raw(self, start: Any) -> Any:
+    def raw(self, start: Any) -> list[Any]:
         """The values from this row on, in float64."""
-        builder, data, count = self._builder, self._matrix.data, self._vector.count
-        item, stride = data.type.pointee, builder.extract_value(self._matrix.strides, 0)
+        builder, data, lanes, count = self._builder, self._matrix.data, self._vector.count, len(self._scaling)
+        item, (stride, step) = data.type.pointee, cgutils.unpack_tuple(builder, self._matrix.strides)
         source = _moved(builder, data, builder.mul(start, stride), item)
-        result = cgutils.alloca_once(builder, ir.VectorType(item, count))
-        for fetch in _layouts(builder, item, stride, count, LONG(CURVE_AHEAD)):
-            builder.store(fetch(source), result)
-        return cast(builder, builder.load(result), DOUBLE)
+        results = [cgutils.alloca_once(builder, ir.VectorType(item, lanes)) for _ in range(count)]
+        with ExitStack() as otherwise:
+            if count > 1:
+                with _case(builder, otherwise, _is_packed(builder, item, stride, step, count)):
+                    values = _contiguous(builder, count * lanes, LONG(COLUMNS_AHEAD * count), source)
+                    for at, result in enumerate(results):
+                        builder.store(pick(builder, values, list(range(at, count * lanes, count))), result)
+            for fetch in _layouts(builder, item, stride, lanes, LONG(COLUMNS_AHEAD)):
+                for at, result in enumerate(results):
+                    builder.store(fetch(_moved(builder, source, builder.mul(step, LONG(at)), item)), result)
+        return [cast(builder, builder.load(result), DOUBLE) for result in results]
 
-    def scaled(self, raw: Any) -> Any:
-        center, scale = self._scaling
-        return cast(self._builder, _scaled(self._builder, raw, center, scale), self._vector.element)
+    def scaled(self, raw: list[Any]) -> list[Any]:
+        builder, pairs = self._builder, zip(raw, self._scaling, strict=True)
+        return [cast(builder, _scaled(builder, each, *pair), self._vector.element) for each, pair in pairs]
+
+
+def _is_packed(builder: Any, item: Any, stride: Any, step: Any, count: int) -> Any:
+    """Whether rows of `count` values follow one another with no gaps."""
+    adjacent = builder.icmp_signed("==", step, _size(item))
+    return builder.and_(adjacent, builder.icmp_signed("==", stride, builder.mul(step, LONG(count))))
 
 
 def _start_and_ahead(builder: Any, place: Any, stride: Any) -> tuple[Any, Any]:

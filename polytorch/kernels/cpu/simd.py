@@ -58,6 +58,13 @@ def slot_address(context: Any, builder: Any, kind: Any, array: Any, slot: Any, s
     return builder.gep(builder.bitcast(data, vector.as_pointer()), [slot])
 
 
+def align_stack(builder: Any) -> None:
+    """LLVM does so only for a local that asks. Otherwise spilled registers straddle cache lines."""
+    local = cgutils.alloca_once(builder, INT)
+    local.align = REGISTER_BYTES
+    builder.asm(ir.FunctionType(ir.VoidType(), [local.type]), "", "r", [local], side_effect=True)
+
+
 def cast(builder: Any, vector: Any, element: Any) -> Any:
     if vector.type.element == element:
         return vector

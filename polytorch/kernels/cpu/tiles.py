@@ -38,11 +38,11 @@ from polytorch.kernels.cpu.steps import (
     read_weights,
     whole_tile,
 )
-from polytorch.kernels.cpu.unrolled import accumulate_curve
+from polytorch.kernels.cpu.unrolled import accumulate_unrolled
 from polytorch.kernels.stripes import Stripes
 
 # A lane adds up at most 128 values before they go into a longer sum, which limits the rounding of float32.
-SUM_ROWS, CURVE_SPAN = 16 * TILE_BYTES, 32 * REGISTER_BYTES
+SUM_ROWS, UNROLLED_SPAN = 16 * TILE_BYTES, 32 * REGISTER_BYTES
 
 
 @kernel
@@ -161,12 +161,12 @@ def gradient(
 
 
 @kernel
-def curve_gradient(
+def narrow_gradient(
     x: Array,
     y: Array,
     weight: Array,
-    scaling: tuple[Any, ...],
-    numbers: tuple[Any, ...],
+    model: tuple[Any, ...],
+    weights: tuple[float, ...],
     out: Array,
     figures: Array | None,
     size: int,
@@ -174,9 +174,9 @@ def curve_gradient(
     sums: Array,
 ) -> None:
     for first, stop in claimed(counter, size, len(x)):
-        for row in range(first, stop, CURVE_SPAN):
-            end = min(row + CURVE_SPAN, stop)
-            accumulate_curve(sums, (x, y, weight), scaling, row, end, numbers, figures, first // size)
+        for row in range(first, stop, UNROLLED_SPAN):
+            end = min(row + UNROLLED_SPAN, stop)
+            accumulate_unrolled(sums, (x, y, weight), row, end, model, weights, figures, first // size)
         flush(sums, out, first // size)
 
 

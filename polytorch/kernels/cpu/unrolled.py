@@ -1,16 +1,17 @@
-"""The gradient of a curve (one input, one target) from memory to its sums, with every power in a register.
+"""The gradient of a few terms and one target, from memory to its sums, with every power in a register.
 
-The general loops pass each power through the cache, which holds a curve to half the speed of the arithmetic.
+The general loops pass each power through the cache, which holds them to half the speed of the arithmetic.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from polytorch.kernels.cpu.reading import LONG, Column
+from polytorch.kernels.cpu.reading import LONG, Columns
 from polytorch.kernels.cpu.simd import (
     REGISTER_BYTES,
     Typed,
@@ -26,51 +27,47 @@ REGISTERS = 2  # side by side, which hides the latency of the recurrence
 
 
 @intrinsic
-def accumulate_curve(
+def accumulate_unrolled(
     typing: Any,
     sums: Any,
-    columns: Any,
-    scaling: Any,
+    matrices: Any,
     first: Any,
     stop: Any,
-    numbers: Any,
+    model: Any,
+    weights: Any,
     figures: Any,
     chunk: Any,
 ) -> Typed:
     """Add the loss and gradient of some rows to `sums`.
 
-    `columns` are the inputs, targets and row weights, and `scaling` has a centre and a scale for each.
-    `numbers` are the shifts and couplings up to the stride, and the weights of the strided basis. They are
-    tuples, so their lengths are known when this is compiled. Unless `figures` is None, its four registers
-    for this chunk take in the lowest and highest input, and the sums of the scaled target and its square.
+    `matrices` are the inputs, targets and row weights. `model` is a `narrow.Model` and `weights` a tuple, so
+    their shapes are known when this is compiled. `figures` is None, or as `tiles.gradient` fills it.
     """
+    tree, inputs, summed = model[0], len(model[1][0]), len(weights) + 1
+    surveying = figures != types.none
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        slots = [(sums, args[0], LONG(cell)) for cell in range(len(numbers[2]) + 1)]
-        if surveying := figures != types.none:
-            slots += [
-                (figures, args[6], builder.add(builder.mul(args[7], LONG(4)), LONG(at))) for at in range(4)
-            ]
+        slots = [(sums, args[0], LONG(cell)) for cell in range(summed)]
+        for at in range(count := (2 * inputs + 2) * surveying):
+            slots.append((figures, args[6], builder.add(builder.mul(args[7], LONG(count)), LONG(at))))
         cells = [slot_address(context, builder, *slot, REGISTER_BYTES) for slot in slots]
-        register, summed = cells[0].type.pointee, len(numbers[2]) + 1
-        starts = [register(None)] * summed + [builder.load(cell) for cell in cells[summed:]]
-        totals = [cgutils.alloca_once_value(builder, value) for value in starts]
+        register = cells[0].type.pointee
+        totals = [cgutils.alloca_once_value(builder, register(None)) for _ in range(summed)] + cells[summed:]
         vector = ir.VectorType(register.element, REGISTERS * register.count)
-        shift, coupling, weights = (
-            [broadcast(builder, value, vector.count) for value in cgutils.unpack_tuple(builder, values)]
-            for values in cgutils.unpack_tuple(builder, args[5])
-        )
+        _, scalings, mixing, recurrences = _unpacked(builder, args[4])
         x, y, weight = (
-            Column(builder, context.make_array(kind)(context, builder, array), pair, vector)
-            for kind, array, pair in zip(
-                columns, *(cgutils.unpack_tuple(builder, each) for each in args[1:3]), strict=True
+            Columns(builder, context.make_array(kind)(context, builder, array), scaling, vector)
+            for kind, array, scaling in zip(
+                matrices, cgutils.unpack_tuple(builder, args[1]), scalings, strict=True
             )
         )
         last = builder.sub(x.rows, LONG(vector.count))
 
         def fold(total: Any, combine: Callable[..., Any], *vectors: Any) -> None:
+            value = builder.load(total)
             for pieces in zip(*(registers(builder, each) for each in vectors), strict=True):
-                builder.store(combine(builder, *pieces, builder.load(total)), total)
+                value = combine(builder, *pieces, value)
+            builder.store(value, total)
 
         def once(values: Any) -> Any:
             """The last vector moves back over its neighbour, so its repeated rows become zeros."""
@@ -78,53 +75,89 @@ def accumulate_curve(
                 builder, repeats, values, lambda each: _without(builder, each, builder.sub(row, last))
             )
 
-        with cgutils.for_range_slice(builder, args[3], args[4], LONG(vector.count)) as (row, _):
+        with cgutils.for_range_slice(builder, args[2], args[3], LONG(vector.count)) as (row, _):
             repeats = builder.icmp_signed(">", row, last)
             start = builder.select(repeats, last, row)
-            *lower, power = _monic(builder, x.scaled(raw := x.raw(start)), shift, coupling)
-            residual = _polynomial(builder, weights, lower, power)
+            raw = x.raw(start)
             if surveying:
-                residual = builder.fsub(residual, target := once(y.read(start)))
-                fold(totals[-4], select("<"), raw)
-                fold(totals[-3], select(">"), raw)
+                for total, comparison, values in zip(
+                    totals[summed:], "<" * inputs + ">" * inputs, raw * 2, strict=False
+                ):
+                    fold(total, select(comparison), values)
+            factors = _factors(builder, x.scaled(raw), mixing, recurrences, tree)
+            coefficients = (broadcast(builder, each, vector.count) for each in _unpacked(builder, args[5]))
+            residual = _polynomial(builder, tree, factors, coefficients)
+            if surveying:
+                residual = builder.fsub(residual, target := once(y.only(start)))
                 fold(totals[-2], ir.IRBuilder.fadd, target)
                 fold(totals[-1], multiply_add, target, target)
             else:
                 residual = _changed_if(
-                    builder, y.given, residual, lambda each: builder.fsub(each, y.read(start))
+                    builder, y.given, residual, lambda each: builder.fsub(each, y.only(start))
                 )
             pull = once(
                 _changed_if(
-                    builder, weight.given, residual, lambda each: builder.fmul(each, weight.read(start))
+                    builder, weight.given, residual, lambda each: builder.fmul(each, weight.only(start))
                 )
             )
             fold(totals[0], multiply_add, pull, residual)
-            for term, total in enumerate(totals[1:summed]):
-                pull = builder.fmul(pull, power) if term and not term % len(lower) else pull
-                fold(total, multiply_add, pull, lower[term % len(lower)])
-        for at, (total, cell) in enumerate(zip(totals, cells, strict=True)):
-            value = builder.load(total)
-            builder.store(builder.fadd(value, builder.load(cell)) if at < summed else value, cell)
+            for total, pair in zip(totals[1:summed], _pulls(builder, tree, factors, pull), strict=True):
+                fold(total, multiply_add, *pair)
+        for total, cell in zip(totals[:summed], cells, strict=False):
+            builder.store(builder.fadd(builder.load(total), builder.load(cell)), cell)
 
-    return types.none(sums, columns, scaling, types.intp, types.intp, numbers, figures, types.intp), generate
+    return types.none(sums, matrices, types.intp, types.intp, model, weights, figures, types.intp), generate
 
 
-def _monic(builder: Any, u: Any, shift: list[Any], coupling: list[Any]) -> list[Any]:
-    values = [u.type([1.0] * u.type.count), builder.fsub(u, shift[0])]
-    for a, b in zip(shift[1:], coupling[1:], strict=True):
-        fall = builder.fmul(builder.fneg(b), values[-2])
-        values.append(multiply_add(builder, builder.fsub(u, a), values[-1], fall))
-    return values
+def _unpacked(builder: Any, value: Any) -> Any:
+    """Nested tuples as nested lists."""
+    if not isinstance(value.type, ir.Aggregate) or isinstance(value.type, ir.VectorType):
+        return value
+    return [_unpacked(builder, each) for each in cgutils.unpack_tuple(builder, value)]
 
 
-def _polynomial(builder: Any, weights: list[Any], lower: list[Any], power: Any) -> Any:
-    """Horner's rule in `power`, whose coefficients are weighted sums of `lower`."""
-    value = weights[0]
-    for weight, each in zip(weights[1:], lower[1:], strict=False):
-        value = multiply_add(builder, weight, each, value)
-    if rest := weights[len(lower) :]:
-        value = multiply_add(builder, _polynomial(builder, rest, lower, power), power, value)
-    return value
+def _factors(builder: Any, scaled: list[Any], mixing: Any, recurrences: Any, tree: Any) -> list[list[Any]]:
+    """For each level of the tree, what its branches multiply by. The first is 1, which LLVM leaves out."""
+    spread = partial(broadcast, builder, lanes=scaled[0].type.count)
+    whitened = [_combination(builder, list(map(spread, line)), scaled[: len(line)]) for line in mixing]
+    factors = []
+    for u, ((first, _), *rest) in zip(whitened or scaled, recurrences, strict=True):
+        monic = [u.type([1.0] * u.type.count), builder.fsub(u, spread(first))]
+        for shift, coupling in rest:
+            fall = builder.fmul(builder.fneg(spread(coupling)), monic[-2])
+            monic.append(multiply_add(builder, builder.fsub(u, spread(shift)), monic[-1], fall))
+        factors.append(monic)
+    if len(factors) > 1 or not isinstance(tree[0], types.BaseTuple):
+        return factors
+    *lower, stride = monic  # a curve with two levels is in its strided basis
+    powers = lower[:1]
+    while len(powers) < len(tree):
+        powers.append(builder.fmul(powers[-1], stride))
+    return [powers, lower]
+
+
+def _combination(builder: Any, coefficients: list[Any], values: list[Any]) -> Any:
+    (first, *rest) = zip(coefficients, values, strict=False)
+    total = builder.fmul(*first)
+    for pair in rest:
+        total = multiply_add(builder, *pair, total)
+    return total
+
+
+def _polynomial(builder: Any, tree: Any, factors: list[list[Any]], coefficients: Iterator[Any]) -> Any:
+    if not factors:
+        return next(coefficients)
+    branches = [_polynomial(builder, branch, factors[1:], coefficients) for branch in tree]
+    return _combination(builder, branches, factors[0])
+
+
+def _pulls(builder: Any, tree: Any, factors: list[list[Any]], pull: Any) -> Iterator[tuple[Any, Any]]:
+    """For each leaf, two values whose product is its term times `pull`."""
+    for branch, factor in zip(tree, factors[0], strict=False):
+        if len(factors) == 1:
+            yield pull, factor
+        else:
+            yield from _pulls(builder, branch, factors[1:], builder.fmul(pull, factor))
 
 
 def _changed_if(builder: Any, condition: Any, value: Any, change: Callable[[Any], Any]) -> Any:
