@@ -85,7 +85,7 @@ def dots(a: Any, b: Any) -> Any:
     return np.vecdot(a, b) if isinstance(a, np.ndarray) else (a * b).sum(-1)
 
 
-def highest(values: Array) -> float:
+def largest(values: Array) -> float:
     """`values.max()` for one axis, which takes ten times as long on the usual single target."""
     return values.item() if len(values) == 1 else float(values.max())
 

@@ -55,7 +55,7 @@ def test_stripes_keep_apart_and_within_their_share(rows, share):
 )
 def test_the_unrolled_loop(monkeypatch, case):
     monkeypatch.setattr("polytorch.kernels.cpu.narrow.MOST_CONDITION", 0 if case.offset else 1e3)
-    monkeypatch.setattr("polytorch.kernels.cpu.narrow.TERMS", range(30))
+    monkeypatch.setattr("polytorch.kernels.cpu.narrow.MOST_TERMS", 30)
     monkeypatch.setattr("polytorch.kernels.cpu.tiles.gradient", None)
     check_kernels(NarrowKernels, case, "cpu")
 

@@ -202,6 +202,14 @@ def test_huber_claims_nothing_where_exact_rows_take_its_threshold_from_under_rar
     assert result.converged == np.allclose(result.predict(x), planted, rtol=0, atol=1e-8)
 
 
+def test_outliers_set_no_scale_where_most_targets_are_tied():
+    x = np.random.default_rng(0).uniform(0, 2, 2_000)
+    y = np.round(np.maximum(2 * x + 0.5 * x**2 - 3.5, 0), 1)
+    near, far = (polytorch.fit(x, np.r_[[value] * 3, y[3:]], 2, loss="huber") for value in (100, 1e15))
+    np.testing.assert_allclose(far.predict(x), near.predict(x), atol=1e-5)
+    assert far.equation().count("x") == 2
+
+
 def test_with_no_intercept_both_r2_are_uncentred():
     random = np.random.default_rng(0)
     x = random.uniform(10, 11, 1_000)

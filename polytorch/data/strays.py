@@ -14,7 +14,7 @@ from polytorch.data.sampling import PrioritySampler, Sample, even_positions
 from polytorch.data.selection import Part
 from polytorch.data.survey import Survey
 from polytorch.data.workers import Workers
-from polytorch.host import Array, as_array, library, nimble
+from polytorch.host import Array, as_array, filled, library, nimble
 from polytorch.kernels.fence import Fence
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
@@ -123,8 +123,8 @@ def _with_strays(part: Part, kernels: type[Kernels], plain: Coverage, degree: in
 def _furthest(parts: Iterator[Rows], size: int, plain: Coverage, seed: int, workers: Workers) -> Sample:
     """At most `size` of these rows, drawn by how far out they lie."""
     first = list(islice(parts, 2))
-    if len(first) == 1 == workers.count and len(first[0]) <= size:
-        return Sample(first[0], Sample(first[0]).counts())
+    if workers.count == 1 and len(first) == 1 and len(only := first[0]) <= size:
+        return Sample(only, stands_for=filled((len(only),), 1, only.x.device))
     sampler = PrioritySampler(size, plain.bulk.rows[:0], seed + workers.rank)
     for rows in filter(len, chain(first, parts)):
         sampler.offer(rows, plain.importance(rows.x))

@@ -81,7 +81,10 @@ def target_figures(survey: Survey, intercept: bool, robust: bool) -> tuple[Array
     if robust:  # a few huge outliers would own the mean and the deviation
         y = survey.sample.rows.y.double()
         median = y.median(0).values
-        center, typical = to_host(median, (y - median).abs_().median(0).values)
+        sizes = (y - median).abs_()
+        center, typical = to_host(median, sizes.median(0).values)
+        if not typical.all():  # most are tied, so the rest must tell
+            spread = np.fmin(spread, as_array(sizes.where(sizes > 0, torch.nan).nanmedian(0).values))
         spread = np.where(typical > 0, typical, spread)
     return (center, spread) if intercept else (np.zeros_like(center), np.hypot(spread, center))
 

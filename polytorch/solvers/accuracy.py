@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from polytorch.data.sampling import Sample
-from polytorch.host import Array, highest, to_device, to_host
+from polytorch.host import Array, largest, to_device, to_host
 from polytorch.kernels.basis import Basis
 from polytorch.model.scaling import power_scales
 from polytorch.solvers.factor import EPSILONS, Factor, Spectral, chunk_rows, triangle
@@ -34,7 +34,7 @@ class Rounding:
         """For the worst target."""
         sized = (self._sizes * weights).T
         summands = np.sqrt(np.vecdot(sized, sized)) + self._problem.typical_length
-        return 2 * highest(summands / unit) + self._condition
+        return 2 * largest(summands / unit) + self._condition
 
 
 def rounding_gap(growth: float, dtype: torch.dtype = torch.float64) -> float:

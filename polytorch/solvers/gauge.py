@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.host import Array, Nimble, as_array, highest, nimble, to_host
+from polytorch.host import Array, Nimble, as_array, largest, nimble, to_host
 from polytorch.solvers.accuracy import Rounding, beyond_precision, gap_unit, rounding_gap
 from polytorch.solvers.huber import rests_on_few_rows
 from polytorch.solvers.objective import Objective, Slope
@@ -59,12 +59,12 @@ class Gauge:
         error = np.sqrt(abs(np.vecdot(gradient.T, step.T)))
         most, unit = error * self._margin, gap_unit(problem, residual)
         distance, bound, growth = (
-            highest(error / unit),
-            highest(most / gap_unit(problem, residual - most)),
+            largest(error / unit),
+            largest(most / gap_unit(problem, residual - most)),
             self._rounding(place, unit),
         )
         reading = Reading(
-            distance if math.isfinite(highest(loss)) else math.inf,
+            distance if math.isfinite(largest(loss)) else math.inf,
             bound,
             rounding_gap(growth, dtype),
             rounding_gap(growth, torch.float32),

@@ -104,7 +104,7 @@ class Problem:
     def spectral(self, matrix: Tensor, cutoff: float = 0) -> Spectral:
         """The same from A. It cuts what rounding can fake, in long sums and where whitening cancels."""
         cancelled = float(np.abs(self.mixing).sum(1).max(initial=0)) * self.basis.terms.degree
-        growth = max(1, min(math.sqrt(self.survey.rows) / 20, 100), min(cancelled / 10, 1_000))
+        growth = max(1, min(math.sqrt(self.survey.rows) / 20, 10), min(cancelled / 10, 1_000))
         return Spectral(matrix, max(RANK_CUTOFF * growth, cutoff), self._uncancelled)
 
     def zeros(self, *shape: int) -> Tensor:

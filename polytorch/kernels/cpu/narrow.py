@@ -18,7 +18,8 @@ from polytorch.kernels.rows import Rows
 from polytorch.kernels.terms import Terms
 
 # Past these limits, spilled registers take most of the gain and compiling takes seconds.
-TERMS, MOST_INPUTS, HIGHEST_POWER = range(5, 22 if REGISTER_BYTES == 64 else 8), 5, 10
+MOST_TERMS, MOST_INPUTS, HIGHEST_POWER = 21 if REGISTER_BYTES == 64 else 7, 5, 10
+LEAST_TERMS = 5  # fewer wait on memory in either loop
 STRIDE = 4
 MOST_CONDITION = 16  # by which a curve's shorter recurrence may multiply the rounding
 
@@ -64,7 +65,7 @@ class NarrowKernels(NumbaKernels):
             self._models[dtype] = self._model(plan, kind)
         size, chunks = sum_chunking(len(rows), self._cells(1))
         model, out = self._models[dtype], np.zeros((chunks, cells))
-        arguments = tuple(model), tuple((plan.change @ weights[:, 0]).astype(kind)), out, figures
+        arguments = model, tuple((plan.change @ weights[:, 0]).astype(kind)), out, figures
         variant = plan.tree, plan.limits, len(model.mixing), figures is None
 
         def scratch() -> tuple[Array]:
@@ -77,7 +78,7 @@ class NarrowKernels(NumbaKernels):
     @cached_property
     def _plan(self) -> _Plan | None:
         terms, numbers = self.basis.terms, self.basis.numbers
-        if len(terms) not in TERMS or terms.inputs > MOST_INPUTS or not min(terms.limits):
+        if not LEAST_TERMS <= len(terms) <= MOST_TERMS or terms.inputs > MOST_INPUTS or not min(terms.limits):
             return None
         if terms.inputs == 1:
             change = _strided_basis(numbers.shift[:, 0], numbers.coupling[:, 0], self._gains)

@@ -5,6 +5,7 @@ The general loops pass each power through the cache, which holds them to half th
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from llvmlite import ir
@@ -43,8 +44,9 @@ def accumulate_unrolled(
     `matrices` are the inputs, targets and row weights. `model` is a `narrow.Model` and `weights` a tuple, so
     their shapes are known when this is compiled. `figures` is None, or as `tiles.gradient` fills it.
     """
-    tree, inputs, summed = model[0], len(model[1][0]), len(weights) + 1
-    surveying = figures != types.none
+    tree, _, _, recurrences = model
+    inputs, summed, surveying = len(recurrences), len(weights) + 1, figures != types.none
+    strided = inputs == 1 and isinstance(tree[0], types.BaseTuple)  # a curve with two levels
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         slots = [(sums, args[0], LONG(cell)) for cell in range(summed)]
@@ -54,7 +56,7 @@ def accumulate_unrolled(
         register = cells[0].type.pointee
         totals = [cgutils.alloca_once_value(builder, register(None)) for _ in range(summed)] + cells[summed:]
         vector = ir.VectorType(register.element, REGISTERS * register.count)
-        _, scalings, mixing, recurrences = _unpacked(builder, args[4])
+        _, scalings, mixing, steps = _unpacked(builder, args[4])
         x, y, weight = (
             Columns(builder, context.make_array(kind)(context, builder, array), scaling, vector)
             for kind, array, scaling in zip(
@@ -79,12 +81,12 @@ def accumulate_unrolled(
             repeats = builder.icmp_signed(">", row, last)
             start = builder.select(repeats, last, row)
             raw = x.raw(start)
-            if surveying:
-                for total, comparison, values in zip(
-                    totals[summed:], "<" * inputs + ">" * inputs, raw * 2, strict=False
-                ):
-                    fold(total, select(comparison), values)
-            factors = _factors(builder, x.scaled(raw), mixing, recurrences, tree)
+            for at, values in enumerate(raw if surveying else (), summed):
+                fold(totals[at], select("<"), values)
+                fold(totals[at + inputs], select(">"), values)
+            factors = _monic(builder, x.scaled(raw), mixing, steps)
+            if strided:
+                factors = _strided(builder, factors[0], len(tree))
             coefficients = (broadcast(builder, each, vector.count) for each in _unpacked(builder, args[5]))
             residual = _polynomial(builder, tree, factors, coefficients)
             if surveying:
@@ -116,8 +118,8 @@ def _unpacked(builder: Any, value: Any) -> Any:
     return [_unpacked(builder, each) for each in cgutils.unpack_tuple(builder, value)]
 
 
-def _factors(builder: Any, scaled: list[Any], mixing: Any, recurrences: Any, tree: Any) -> list[list[Any]]:
-    """For each level of the tree, what its branches multiply by. The first is 1, which LLVM leaves out."""
+def _monic(builder: Any, scaled: list[Any], mixing: Any, recurrences: Any) -> list[list[Any]]:
+    """Each input's ψ, which its level of the tree multiplies by. LLVM leaves out the first, which is 1."""
     spread = partial(broadcast, builder, lanes=scaled[0].type.count)
     whitened = [_combination(builder, list(map(spread, line)), scaled[: len(line)]) for line in mixing]
     factors = []
@@ -127,13 +129,12 @@ def _factors(builder: Any, scaled: list[Any], mixing: Any, recurrences: Any, tre
             fall = builder.fmul(builder.fneg(spread(coupling)), monic[-2])
             monic.append(multiply_add(builder, builder.fsub(u, spread(shift)), monic[-1], fall))
         factors.append(monic)
-    if len(factors) > 1 or not isinstance(tree[0], types.BaseTuple):
-        return factors
-    *lower, stride = monic  # a curve with two levels is in its strided basis
-    powers = lower[:1]
-    while len(powers) < len(tree):
-        powers.append(builder.fmul(powers[-1], stride))
-    return [powers, lower]
+    return factors
+
+
+def _strided(builder: Any, monic: list[Any], count: int) -> list[list[Any]]:
+    """So many powers of the last ψ for the first level, and the other ψ for the second."""
+    return [list(accumulate(monic[:1] + monic[-1:] * (count - 1), builder.fmul)), monic[:-1]]
 
 
 def _combination(builder: Any, coefficients: list[Any], values: list[Any]) -> Any:
