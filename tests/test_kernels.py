@@ -1,4 +1,5 @@
 import itertools
+import os
 import subprocess
 import sys
 
@@ -118,3 +119,19 @@ def test_a_later_process_takes_every_kernel_from_the_cache_without_numbas_librar
     assert later.stdout.startswith("numba")
     assert later.stdout.splitlines() == [*first.stdout.splitlines()[:2], "False"]
     assert not later.stderr
+
+
+def test_a_cached_kernel_under_anothers_name_is_not_run(tmp_path):
+    program = (
+        "import torch\n"
+        "from polytorch.kernels.cpu.launch import NumbaKernels\n"
+        "from polytorch.kernels.rows import Rows\n"
+        "for dtype in torch.float32, torch.float64:\n"
+        "    x = torch.arange(500, dtype=dtype)[:, None]\n"
+        "    assert NumbaKernels.summarise(Rows(x, x))[1].tolist() == [499, 499]"
+    )
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+    first, second = sorted(tmp_path.rglob("scans.summarise*.nbc"))
+    second.write_bytes(first.read_bytes())
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)

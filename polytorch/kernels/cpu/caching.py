@@ -20,7 +20,9 @@ class _Cache(FunctionCache):
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         """Numba would first load its whole library, which trebles the wait. These kernels call none of it."""
         with self._guard_against_spurious_io_errors():
-            return self._load_overload(sig, target_context)
+            loaded = self._load_overload(sig, target_context)
+            # Two processes that compile different variants at once can give them the same file.
+            return loaded if loaded and loaded.signature.args == tuple(sig) else None
 
 
 def kernel(function: Callable[..., None]) -> Any:
