@@ -47,7 +47,9 @@ def test_stripes_keep_apart_and_within_their_share(rows, share):
     "case",
     [
         Case(3_031, (9,), 9),
+        Case(3_031, (9,), 9, arithmetic=torch.float32),
         Case(3_031, (6,), 6, offset=3.0),
+        Case(3_031, (5,), 5, weighted=True, layout="strided", arithmetic=torch.float32, offset=3.0),
         Case(3_031, (5,), 5, weighted=True, layout="strided", arithmetic=torch.float32),
         Case(3_031, (2, 2, 2), 2, whitened=True, data=torch.float32, arithmetic=torch.float32),
         Case(3_031, (3, 1, 2), 3, interactions=2, weighted=True, layout="columns"),

@@ -59,11 +59,11 @@ def search_degrees(
     random, problem = np.random.default_rng(seed), problem_at(highest)
     kernels = backend(problem.basis)
     fixed = len(problem.basis.terms) - problem.size
-    ends = np.bincount(problem.basis.terms.powers.sum(1)).cumsum()[fixed:] - fixed  # free terms by degree
+    ends = [end - fixed for end in problem.basis.terms.ends[fixed:]]  # free terms by degree
     objective = Objective(problem, kernels)
     builder = Preconditioning(objective, random)
     if builder.takes_all_rows and not problem.robust:
-        prefixes = Prefixes(builder.first().factor, ends.tolist())
+        prefixes = Prefixes(builder.first().factor, ends)
         rows, losses = _leave_one_out(objective, problem.survey.sample.rows, prefixes)
     else:
         rows = problem.survey.sample.thinned(max(problem.survey.rows // 4, 1), random).rows
@@ -79,7 +79,7 @@ def search_degrees(
             cap = OUTLYING * sizes.median(2, keepdim=True).values.amin(0)
             losses = (sizes.minimum(cap) / problem.basis.scales.target_scale[:, None]).square_()
         else:
-            losses = _held_out(_Without(problem, kernels, rows), ends.tolist(), random)
+            losses = _held_out(_Without(problem, kernels, rows), ends, random)
 
     share = rows.weights() / rows.weights().sum()
     errors = losses @ share  # (degrees, targets)

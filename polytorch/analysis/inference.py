@@ -147,7 +147,7 @@ class Inference:
         fitted = design @ evidence.weights
         at_origin = self._basis.features(design.new_zeros(1, self.terms.inputs))[:, 0]
         nested = []
-        for count in np.bincount(self.terms.powers.sum(1)).cumsum()[:-1]:
+        for count in self.terms.ends[:-1]:
             columns, lengths = design[:, :count], evidence.norms[:count]
             if not self.intercept:
                 pivot = int(at_origin[:count].abs().argmax())

@@ -55,6 +55,11 @@ class Terms:
         return len(self.limits)
 
     @cached_property
+    def ends(self) -> list[int]:
+        """By total degree, how many terms there are up to it."""
+        return np.bincount(self.powers.sum(1)).cumsum().tolist()
+
+    @cached_property
     def powers(self) -> NDArray[np.int8]:
         """(terms, inputs): the power of each input in each term."""
         powers = np.zeros((len(self), self.inputs), np.int8)

@@ -96,7 +96,7 @@ def _from_kept(objective: Objective, size: int, seed: int | np.random.Generator)
     features, targets, weight = objective.kernels.expand(rows)
     assert targets is not None
     if problem.coverage.unsplit or weight is not None:
-        long = longest(features if weight is None else features * weight**0.5, size // 2)
+        long = longest(as_array(objective.kernels.design(rows)), size // 2)
         index, counts = even_besides(long, count, size, seed)
     else:
         index, counts = even_positions(count, size, seed), np.array(count / size)

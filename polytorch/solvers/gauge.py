@@ -58,14 +58,10 @@ class Gauge:
         residual = problem.residual_length(loss, *threshold)
         error = np.sqrt(abs(np.vecdot(gradient.T, step.T)))
         most, unit = error * self._margin, gap_unit(problem, residual)
-        distance, bound, growth = (
-            largest(error / unit),
-            largest(most / gap_unit(problem, residual - most)),
-            self._rounding(place, unit),
-        )
+        growth = self._rounding(place, unit)
         reading = Reading(
-            distance if math.isfinite(largest(loss)) else math.inf,
-            bound,
+            largest(error / unit) if math.isfinite(largest(loss)) else math.inf,
+            largest(most / gap_unit(problem, residual - most)),
             rounding_gap(growth, dtype),
             rounding_gap(growth, torch.float32),
         )

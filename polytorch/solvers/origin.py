@@ -19,9 +19,9 @@ class Tie:
     """
 
     def __init__(self, basis: Basis, nested: bool) -> None:
-        self._basis, terms = basis, len(basis.terms)
+        self._basis = basis
         at_origin = as_array(basis.features(filled((1, basis.terms.inputs), 0, basis.device)))[:, 0]
-        ends = np.bincount(basis.terms.powers.sum(1)).cumsum().tolist() if nested else [terms]
+        ends = basis.terms.ends if nested else [len(basis.terms)]
         own, partners, pivot = list[int](), list[int](), 0
         for start, stop in pairwise([1, *ends]):
             group = [pivot, *range(start, stop)]

@@ -88,10 +88,10 @@ def read_columns(
             return [source, *(address_of(context, builder, kind, values, [column]) for kind, values in lists)]
 
         adjacent = builder.icmp_signed("==", step, _size(item))
+        packed = _is_packed(builder, item, stride, step, columns)
         row_major = builder.and_(adjacent, builder.icmp_signed(">", columns, LONG(1)))
         with ExitStack() as otherwise:
             for count in NARROW:
-                packed = _is_packed(builder, item, stride, step, count)
                 with _case(
                     builder, otherwise, builder.and_(packed, builder.icmp_signed("==", columns, LONG(count)))
                 ):
@@ -150,7 +150,7 @@ class Columns:
         results = [cgutils.alloca_once(builder, ir.VectorType(item, lanes)) for _ in range(count)]
         with ExitStack() as otherwise:
             if count > 1:
-                with _case(builder, otherwise, _is_packed(builder, item, stride, step, count)):
+                with _case(builder, otherwise, _is_packed(builder, item, stride, step, LONG(count))):
                     values = _contiguous(builder, count * lanes, LONG(COLUMNS_AHEAD * count), source)
                     for at, result in enumerate(results):
                         builder.store(pick(builder, values, list(range(at, count * lanes, count))), result)
@@ -164,10 +164,10 @@ class Columns:
         return [cast(builder, _scaled(builder, each, *pair), self._vector.element) for each, pair in pairs]
 
 
-def _is_packed(builder: Any, item: Any, stride: Any, step: Any, count: int) -> Any:
+def _is_packed(builder: Any, item: Any, stride: Any, step: Any, count: Any) -> Any:
     """Whether rows of `count` values follow one another with no gaps."""
     adjacent = builder.icmp_signed("==", step, _size(item))
-    return builder.and_(adjacent, builder.icmp_signed("==", stride, builder.mul(step, LONG(count))))
+    return builder.and_(adjacent, builder.icmp_signed("==", stride, builder.mul(step, count)))
 
 
 def _start_and_ahead(builder: Any, place: Any, stride: Any) -> tuple[Any, Any]:

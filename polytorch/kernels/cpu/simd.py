@@ -68,8 +68,6 @@ def align_stack(builder: Any) -> None:
 def cast(builder: Any, vector: Any, element: Any) -> Any:
     if vector.type.element == element:
         return vector
-    if isinstance(element, ir.IntType):
-        return builder.fptoui(vector, ir.VectorType(element, vector.type.count))
     resize = builder.fpext if element == ir.DoubleType() else builder.fptrunc
     return resize(vector, ir.VectorType(element, vector.type.count))
 
