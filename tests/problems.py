@@ -72,6 +72,12 @@ def outliers(random, rows, inputs):
     return x
 
 
+def periods(random, rows):
+    """Starts within a year, ends, and the few seconds between them."""
+    start, length = 1.7e9 + random.integers(3e7, size=rows), random.exponential(10, rows).round()
+    return np.column_stack([start, start + length, length])
+
+
 def grid(random, rows, inputs):
     """Row by row, with a width that the stripes fall in step with."""
     return np.column_stack([np.arange(rows) // 527**axis % 527 / 527 for axis in range(inputs)])

@@ -62,6 +62,26 @@ def test_held_out_errors_match_separate_fits(kind):
     assert result.converged
 
 
+def test_a_highest_degree_past_float64_does_not_spoil_the_lower_ones():
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, (4, 2))[random.integers(4, size=20_000)] + 1e-3 * random.normal(
+        size=(20_000, 2)
+    )
+    y = x.sum(1) + 0.1 * random.standard_normal(len(x))
+    errors = polytorch.fit(x, y, degree="auto").degree_errors
+    assert [errors[degree] for degree in range(1, 7)] == pytest.approx([0.01] * 6, rel=0.1)
+
+
+@pytest.mark.parametrize("rows", [300, 5_000])
+def test_an_input_that_others_determine_does_not_change_the_errors(rows):
+    random = np.random.default_rng(0)
+    x = problems.periods(random, rows)
+    y = np.sin(x[:, 0] / 1e7) + np.log1p(x[:, 2]) + 0.1 * random.standard_normal(rows)
+    expected = polytorch.fit(x[:, ::2], y, degree="auto", max_degree=5).degree_errors
+    with pytest.warns(polytorch.RankWarning):
+        assert polytorch.fit(x, y, degree="auto", max_degree=5).degree_errors == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("rows", [50, 50_000])
 def test_exact_data_get_their_own_degree(rows):
     x = np.linspace(-1, 2, rows)

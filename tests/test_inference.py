@@ -1,3 +1,4 @@
+import itertools
 import json
 import warnings
 
@@ -12,6 +13,7 @@ import polytorch
 from polytorch import ConvergenceWarning, ExtrapolationWarning, InputError, RankWarning
 from polytorch.data.arrays import as_inputs
 from polytorch.prediction import interval_batches, predict_batches
+from tests import problems
 
 NIST = ["Norris", "Pontius", "NoInt1", "NoInt2", "Filip", "Longley", *(f"Wampler{n}" for n in range(1, 6))]
 SOLVERS = [polytorch.fit, polytorch.closed_form]
@@ -328,3 +330,13 @@ def test_many_equal_rows_fake_no_degree_of_freedom():
     with pytest.warns(RankWarning):
         result = polytorch.fit(x, y, degree=5, intercept=False, inference=True)
     assert result.inference().degrees_of_freedom == len(x) - 4
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_the_order_of_dependent_inputs_does_not_decide_what_is_determined(order):
+    random = np.random.default_rng(0)
+    x = np.column_stack([problems.periods(random, 2_000)[:, order], random.standard_normal(2_000)])
+    with pytest.warns(polytorch.RankWarning):
+        errors = polytorch.fit(x, random.standard_normal(2_000), degree=3).standard_errors()
+    determined = [powers for powers, error in errors.items() if np.isfinite(error)]
+    assert determined == [(0, 0, 0, power) for power in range(4)]

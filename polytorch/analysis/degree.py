@@ -24,7 +24,7 @@ from polytorch.solvers.monitor import Logger, Monitor
 from polytorch.solvers.nested import Prefixes
 from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.preconditioner import Preconditioner, Preconditioning
-from polytorch.solvers.problem import Problem
+from polytorch.solvers.problem import Problem, Solution
 
 HIGHEST_DEGREE, MOST_TERMS = 12, 1_001
 SEARCH_TOLERANCE = 3e-3  # a gap that adds 0.001% to the loss
@@ -70,16 +70,19 @@ def search_degrees(
         # Far rows stay in training: without them the highest degree would swing wildly just there.
         central = problem.coverage.distances(rows.x, problem.coverage.width) <= CENTRAL
         rows = rows.where(central) if central.any() else rows
-        if problem.robust:  # a lower Huber fit is no projection of a higher, so each is trained
+        if (
+            problem.robust
+            or (projected := _projected(_Without(problem, kernels, rows), ends, random)) is None
+        ):
             each = (problem_at(degree) for degree in range(fixed, fixed + len(ends)))
             sizes = torch.stack(
                 [_Without(one, backend(one.basis), rows).absolute_errors(random) for one in each]
             )
-            # Outliers are capped at a few times the typical error of the best degree.
-            cap = OUTLYING * sizes.median(2, keepdim=True).values.amin(0)
-            losses = (sizes.minimum(cap) / problem.basis.scales.target_scale[:, None]).square_()
+            if problem.robust:  # outliers are capped at a few times the typical error of the best degree
+                sizes = sizes.minimum(OUTLYING * sizes.median(2, keepdim=True).values.amin(0))
+            losses = (sizes / problem.basis.scales.target_scale[:, None]).square_()
         else:
-            losses = _held_out(_Without(problem, kernels, rows), ends, random)
+            losses = projected
 
     share = rows.weights() / rows.weights().sum()
     errors = losses @ share  # (degrees, targets)
@@ -132,32 +135,35 @@ class _Without(Objective):
         sums = nimble(self.kernels.gradient(rows, self._model(weights), dtype, self.huber))
         return Slope(whole.gradient - problem.contract(sums[:-1]), whole.loss - sums[-1])
 
-    def trained(self, random: np.random.Generator) -> tuple[Tensor, Preconditioner]:
+    def trained(self, random: np.random.Generator) -> tuple[Solution, Preconditioner]:
         problem = self.problem
         descent = Conjugate(self, TrainSettings(tolerance=SEARCH_TOLERANCE), Monitor(self, Logger()), random)
         zero = problem.zeros(problem.size, problem.targets)
-        return descent.descend(zero).weights, descent.preconditioner
+        return descent.descend(zero), descent.preconditioner
 
     def absolute_errors(self, random: np.random.Generator) -> Tensor:
         """(targets, rows) of the held-out rows, in the targets' units."""
         basis, rows = self.problem.basis, self.held_out
-        residual = self.predict(rows.x, self.trained(random)[0]) - basis.scaled_targets(rows.y)
+        residual = self.predict(rows.x, self.trained(random)[0].weights) - basis.scaled_targets(rows.y)
         return (residual.abs_() * basis.scales.target_scale).T
 
 
-def _held_out(objective: _Without, ends: list[int], random: np.random.Generator) -> Tensor:
+def _projected(objective: _Without, ends: list[int], random: np.random.Generator) -> Tensor | None:
     """(degrees, targets, rows): the loss of each held-out row under fits to all the others.
 
     Only the highest degree is trained. A lower fit is the projection of that one, and a projection has no
-    noise in it, so a sample is enough to find it.
+    noise in it, so a sample is enough to find it. That holds only for least squares that have converged, and
+    for those that have not, this gives None.
     """
     problem, rows = objective.problem, objective.held_out
     highest, preconditioner = objective.trained(random)
+    if highest.status != "converged":
+        return None
     sample = (preconditioner.sample or problem.coverage.whole).weighted
     prefixes = Prefixes(preconditioner.factor, ends)
     losses = []
     for target in range(problem.targets):
-        top = nimble(highest)[:, target, None]
+        top = nimble(highest.weights)[:, target, None]
 
         def slope_at(weights: Nimble, top: Nimble = top) -> Slope:
             return objective.curvature(sample, weights - top)

@@ -15,9 +15,8 @@ from polytorch.kernels.basis import Scales
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.settings import FitSettings
-from polytorch.solvers.accuracy import MAX_CONDITION
 from polytorch.solvers.exact import CHEAP_REFINEMENT, EPSILON
-from polytorch.solvers.factor import Factor, cholesky, chunk_rows, triangle
+from polytorch.solvers.factor import MAX_CONDITION, Factor, cholesky, chunk_rows, triangle
 from polytorch.solvers.problem import Problem, Solution
 from polytorch.solvers.products import gram, gram_rows
 

@@ -26,7 +26,7 @@ DEPENDENT_BELOW, FREE_ABOVE = 1e-9, 0.1
 FEW_ROWS = 30
 ROWS_PER_INPUT = 40
 MILD_GROWTH = 1e5  # of the highest power, from the central rows to the furthest
-ORTHONORMAL_WITHIN = 2e-8
+ORTHONORMAL_WITHIN = 1e-8
 
 
 def power_scales(terms: Terms, center: Array, scale: Array, targets: int) -> Scales:
@@ -142,13 +142,16 @@ def _whitening(u: Any, weight: Any, terms: Terms, thorough: bool) -> Array | Non
     centred = chosen - (chosen @ weight)[:, None]
     covariance = as_array(centred * weight @ centred.T)
     deviation = _positive(np.sqrt(covariance.diagonal()))
-    lowest, *_, highest = np.linalg.eigvalsh(covariance / deviation / deviation[:, None]).tolist()
+    correlation = covariance / deviation / deviation[:, None]
+    lowest, *_, highest = np.linalg.eigvalsh(correlation).tolist()
     if highest <= WHITEN_ABOVE**2 * lowest:
         return np.empty((0, 0))
     if lowest > FREE_ABOVE**2:
         columns, upper = np.array(mixable), np.linalg.cholesky(covariance).T
     elif thorough:
-        free, upper = _free_inputs(centred * weight**0.5, deviation)
+        # Of a start, an end and the short time between them, the first two would cancel each other's digits.
+        order = np.abs(correlation).sum(0).round(2).argsort(kind="stable")
+        free, upper = _free_inputs(centred * weight**0.5, deviation, order)
         columns = np.array(mixable)[free]
     else:
         return None
@@ -157,19 +160,20 @@ def _whitening(u: Any, weight: Any, terms: Terms, thorough: bool) -> Array | Non
     return mixing
 
 
-def _free_inputs(centred: Any, deviation: Array) -> tuple[NDArray[np.intp], Array]:
+def _free_inputs(centred: Any, deviation: Array, order: NDArray[np.intp]) -> tuple[NDArray[np.intp], Array]:
     """Which inputs to whiten, and their triangular factor.
 
-    One that the earlier ones explain exactly, in all rows or all but a few, would turn into rounding.
+    One that those before it in `order` explain exactly, in all rows or all but a few, would become rounding.
     """
-    residuals, factor = library(centred).linalg.qr(centred.T)
+    residuals, factor = library(centred).linalg.qr(centred[order.tolist()].T)
     residuals *= residuals
     in_few_rows = as_array(dots(residuals.T, residuals.T)) > max(1 / FEW_ROWS, 10 / len(residuals))
     factor = as_array(factor)
-    unexplained = np.abs(factor.diagonal()) / deviation[: len(factor)]
+    unexplained = np.abs(factor.diagonal()) / deviation[order[: len(factor)]]
     free = np.flatnonzero((unexplained > DEPENDENT_BELOW) & ~(in_few_rows & (unexplained < FREE_ABOVE)))
+    free = free[order[free].argsort()]
     upper = np.linalg.qr(factor[:, free]).R
-    return free, upper * np.sign(upper.diagonal())[:, None]
+    return order[free], upper * np.sign(upper.diagonal())[:, None]
 
 
 def _straight(survey: Survey, center: Array, scale: Array, mixing: Array) -> tuple[Array, Array, Array]:

@@ -7,10 +7,9 @@ from polytorch.data.sampling import Sample
 from polytorch.host import Array, largest, to_device, to_host
 from polytorch.kernels.basis import Basis
 from polytorch.model.scaling import power_scales
-from polytorch.solvers.factor import EPSILONS, Factor, Spectral, chunk_rows, triangle
+from polytorch.solvers.factor import EPSILONS, MAX_CONDITION, Factor, Spectral, chunk_rows, triangle
 from polytorch.solvers.problem import Problem
 
-MAX_CONDITION = 1e9
 LEAST_GAP = 2e-9  # the closed form, which measures the gap, is itself no better
 
 

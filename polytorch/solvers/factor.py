@@ -20,7 +20,8 @@ from polytorch.host import CPU, Array, Nimble, as_array, beside, nimble, to_devi
 from polytorch.threads import in_parallel, threaded_torch
 
 RANK_CUTOFF = 1e-13  # singular values below this share of the largest count as zero
-DERIVED_CUTOFF = 100 * RANK_CUTOFF  # for a design that is rebuilt from its factor
+MAX_CONDITION = 1e9  # past this, a fit is precision-limited
+DERIVED_CUTOFF = 1 / MAX_CONDITION  # for a design that is rebuilt from its factor, rounding and all
 EPSILONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
 MAX_FACTORED_TERMS = 12_000
 QR_ROWS = 4_096  # equal rows round alike, so longer sums of them fake a singular value
