@@ -111,6 +111,14 @@ def test_reading_options_are_reused_for_the_same_file_or_when_asked(call):
         assert table(call(f"predict runs/old {command}"))["prediction"] == pytest.approx([2, 4, 6])
 
 
+def test_a_footer_takes_no_row_that_was_added_after_training(call):
+    Path("old.csv").write_text("n,x,y\na,1,2\nb,2,4\nTotal,3,6\n")
+    call("fit old.csv --target y --degree 1 --footer 1")
+    assert table(call("predict runs/old old.csv"))["prediction"] == pytest.approx([2, 4])
+    Path("old.csv").write_text("n,x,y\na,1,2\nb,2,4\nc,1.5,3\n")
+    assert table(call("predict runs/old old.csv"))["prediction"] == pytest.approx([2, 4, 3])
+
+
 def test_export(call):
     call(FIT)
     exec(call("export runs/rows --format python"), names := {})

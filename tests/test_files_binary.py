@@ -4,6 +4,7 @@ import datetime
 import zipfile
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 
@@ -103,6 +104,31 @@ def test_npy_records_have_names_and_objects_are_never_unpickled(tmp_path):
         open_path(path, target=1)
 
 
+def test_parts_are_in_the_order_of_their_numbers(tmp_path):
+    for part in range(12):
+        FRAME[part : part + 1].write_parquet(tmp_path / f"part-{part}.parquet")
+    assert (values(open_path(tmp_path)) == DATA[:12]).all()
+
+
+def test_a_marker_matches_float32(tmp_path):
+    pl.DataFrame({"x": np.float32([-99.9, 2]), "y": [1, 2]}).write_parquet(path := tmp_path / "a.parquet")
+    np.testing.assert_equal(values(open_path(path, missing_values=-99.9)), [[np.nan, 1], [2, 2]])
+
+
+def test_durations_keep_their_unit(tmp_path):
+    days = pd.DataFrame({"x": pd.to_timedelta([0, 1, 5], "D"), "y": 1})
+    for unit in ("s", "ms", "us", "ns"):
+        days.astype({"x": f"m8[{unit}]"}).to_parquet(path := tmp_path / f"{unit}.parquet")
+        source = open_path(path)
+        assert source.schema.inputs[0].unit == "day"
+        assert values(source)[:, 0].tolist() == [0, 1, 5]
+    with pytest.raises(InputError, match="'x' in different units"):
+        open_path(tmp_path)
+    days.assign(x=pd.period_range("2020-01", periods=3, freq="M")).to_parquet(path)
+    with pytest.raises(InputError, match=r"'x' .* holds pandas' periods"):
+        open_path(path, inputs="x")
+
+
 def save_workbook(path, **sheets):
     """The least that makes an .xlsx file."""
 
@@ -146,6 +172,15 @@ def test_a_workbook_with_a_title_dates_and_notes(tmp_path):
     source = open_path(path, inputs=["day", "x"])
     np.testing.assert_equal(values(source), [[0, 1.234, 1 / 3], [7, 2, np.nan]])
     assert source.locate(1) == f"line 7 of {path}"
+
+
+def test_true_numbers_do_not_decide_the_decimal_mark_of_typed_ones(tmp_path):
+    path = save_workbook(tmp_path / "a.xlsx", Data=[["x", "y"], [1.5, -1e-7 / 3], ["2,125", 0.25]])
+    with pytest.raises(InputError, match="'2,125' can be read in two ways"):
+        open_path(path)
+    assert values(open_path(path, decimal=",")).tolist() == [[1.5, -1e-7 / 3], [2.125, 0.25]]
+    path = save_workbook(tmp_path / "a.xlsx", Data=[["x", "y"], [1.5, 1], [3.5, 1], ["2,5", 1]])
+    assert values(open_path(path))[:, 0].tolist() == [1.5, 3.5, 2.5]
 
 
 def test_two_likely_sheets_need_the_option(tmp_path):

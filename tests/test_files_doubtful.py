@@ -1,5 +1,7 @@
 """Files that could lose a row or be misread without a word."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -50,6 +52,10 @@ def test_one_column_of_decimal_commas_without_a_name(save):
         ("Total,6,50\n" + "Note: rounded\n" * 14, 15),
         (",78,650\nSource: ONS\n", 2),
         ("Total sales,6.5,650\n", 1),
+        ("Company total,1,650\n", 1),
+        ("Toplam,6.5,650\n", 1),
+        ("Toplam,78.01,650.2\n", 1),
+        ("Max,12,144\nMin,1,1\nStd dev,3.6,48\n", 3),
     ],
 )
 def test_totals_below_the_table(below, footer, save):
@@ -59,7 +65,7 @@ def test_totals_below_the_table(below, footer, save):
     assert values(open_path(path, footer=footer)).tolist() == ROWS
 
 
-@pytest.mark.parametrize("total", ["Total,6.5,650", "All,78,650"])
+@pytest.mark.parametrize("total", ["Sum,6.5,650", "Europe,78,650"])
 def test_totals_below_the_header(total, save):
     path = save(f"n,x,y\n{total}\n{SQUARES}")
     with pytest.raises(InputError, match=r"line 2 .*totals.*`skip` to 2"):
@@ -73,6 +79,10 @@ def test_totals_below_the_header(total, save):
     [
         "n,x,y\n" + SQUARES.replace("r12", "Sumatra"),
         "n,x,y\n" + SQUARES.replace("r", "Mean "),
+        "n,x,y\n" + SQUARES.replace("r12", "Std 5"),
+        "n,x,y\n" + SQUARES.replace("r2", "Total cholesterol"),
+        "n,x,y\n" + re.sub(r"r\d+", "Rain total", SQUARES),
+        "n,x,y,note\n" + SQUARES.replace("\n", ",\n").replace("81,", "81,not in the total"),
         "n,x,y,note\n" + SQUARES.replace("\n", ",\n").replace("144,", "144,mean of two"),
         "n,x,y\n,1/s,m\n" + SQUARES,
         "n,x,y\n" + SQUARES.replace("r", "# "),
@@ -287,3 +297,65 @@ def test_long_whole_numbers_are_refused_where_rounding_would_matter(form, tmp_pa
 def test_logarithms_do_not_hide_totals(save):
     with pytest.raises(InputError, match=r"line 14 .*totals"):
         open_path(save("n,x,y\n" + SQUARES + ",78,650\n"), log="y")
+
+
+@pytest.mark.parametrize("label", ["Subtotal", "North Total", "TOTAL:", "Sub-total north"])
+@pytest.mark.parametrize("repeats", [1, 40])
+@pytest.mark.usefixtures("small_blocks")
+def test_totals_among_the_rows(label, repeats, save):
+    group = f"{SQUARES * repeats}{label},78,650\n"
+    path = save(f"n,x,y\n{group}{group}Grand Total,156,1300\n")
+    with pytest.raises(InputError, match=f"line {12 * repeats + 2} .*`totals`"):
+        open_path(path)
+    assert values(open_path(path, totals=True)).tolist() == ROWS * 2 * repeats
+    assert open_path(path, totals=False).span == len(inputs(path, "x", totals=True)) == 24 * repeats + 3
+
+
+def test_a_footer_is_not_advised_where_it_would_take_rows(save):
+    path = save(f"n,x,y\nTotal,79,651\n{SQUARES}")
+    assert values(open_path(path, totals=True)).tolist() == ROWS
+    with pytest.raises(InputError, match=r"line 14 .*`totals`"):
+        open_path(save(f"n,x,y\n{SQUARES}Subtotal,78,650\nother,1,1\n"))
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_the_order_of_day_and_month_may_matter_only_deep_in_a_large_file(save):
+    moments = pd.date_range("2024-01-01", periods=600, freq="5min")
+    path = save("x,y\n" + "".join(moments.strftime("%m/%d/%Y %H:%M,1\n")))
+    with pytest.raises(InputError, match=r"line 290 .*'01/02/2024 00:00' can be read in two ways.*%m/%d/%Y"):
+        open_path(path)
+    assert values(open_path(path, date_format="%m/%d/%Y"))[-1, 0] == 599 * 300
+    assert open_path(save("x,y\n" + "".join(moments[:288].strftime("%m/%d/%Y %H:%M,1\n")))).span == 288
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize(
+    ("first", "later", "mark"),
+    [("7;1", "1.025;1", ","), ("920,1", "1.025,1", ","), ("7,1", '"1,025",1', ".")],
+)
+def test_thousands_may_start_only_deep_in_a_large_file(first, later, mark, save):
+    path = save("\n".join([f"x{first[-2]}y", *[first] * 500, *[later] * 500]))
+    with pytest.raises(InputError, match=r"line 502 .*two ways; set `decimal`"):
+        open_path(path)
+    assert values(open_path(path, decimal=mark))[-1, 0] == 1025
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_plain_decimals_may_start_deep_in_a_large_file(save):
+    assert values(open_path(save("x,y\n" + "0,1\n" * 500 + "1.025,2.5\n" * 500)))[-1].tolist() == [1.025, 2.5]
+
+
+def test_a_date_format_leaves_amounts_alone(save):
+    rows = "".join(f"2020{month:02},{20_000 + month},{199_901 + 7 * month},1\n" for month in range(1, 13))
+    schema = open_path(save("t,a,b,y\n" + rows), date_format="%Y%m", inputs=["t", "a", "b"]).schema
+    assert [column.origin for column in schema.inputs] == ["2020-01-01", None, None]
+    with pytest.raises(InputError, match=r"several columns.*2020 and 1550"):
+        open_path(save("t,a,y\n2020,1550,1\n2021,1950,2\n"), date_format="%Y")
+
+
+def test_durations_may_pass_a_day(save):
+    assert values(open_path(save("x,y\n06:00:00,1\n30:00:00,2\n144:00:00,3\n")))[:, 0].tolist() == [
+        0.25,
+        1.25,
+        6,
+    ]

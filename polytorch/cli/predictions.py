@@ -24,12 +24,19 @@ WRITTEN_ROWS = 65_536
 def open_rows(result: Result, file: str, flags: dict[str, Any], as_trained: bool) -> Source:
     """The run's reading options hold for its own file. In another, `skip` or `footer` could lose rows."""
     if result.run is not None and (result.run / CONFIG_FILE).is_file():
-        data = load_config(result.run / CONFIG_FILE).data
-        if as_trained or (data.path and Path(data.path).resolve() == Path(file).resolve()):
-            flags = data.model_dump(include=set(ReadSettings.model_fields)) | flags
+        data, kept = load_config(result.run / CONFIG_FILE).data, set(ReadSettings.model_fields)
+        same = data.path and Path(data.path).resolve() == Path(file).resolve()
+        if same and not as_trained and Path(file).is_file() and _newer(Path(file), result.run / CONFIG_FILE):
+            kept.remove("footer")  # rows may have been added since
+        if as_trained or same:
+            flags = data.model_dump(include=kept) | flags
     elif as_trained:
         raise InputError(f"--as-trained needs a run's folder, with its {CONFIG_FILE}")
     return open_inputs(file, result.schema, ReadSettings.parse(flags))
+
+
+def _newer(file: Path, other: Path) -> bool:
+    return file.stat().st_mtime > other.stat().st_mtime
 
 
 def write_predictions(result: Result, source: Source) -> None:

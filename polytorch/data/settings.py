@@ -81,6 +81,8 @@ class ReadSettings(Settings):
     """How many lines come before the table and its header."""
     footer: int | None = Field(default=None, ge=0)
     """How many rows to leave out at the end, such as a row of totals. 0 keeps them all."""
+    totals: bool | None = None
+    """Whether rows with a label such as Subtotal or North Total are totals, to be left out."""
     comments: bool | None = None
     """Whether a line such as `# 3,1,2` is a comment, or a row whose label starts with #."""
     date_format: str | None = None

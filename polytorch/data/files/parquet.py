@@ -1,5 +1,6 @@
 """Parquet files, read in place by ranges of rows, so that each worker decodes only its share."""
 
+import base64
 import bisect
 import glob
 import itertools
@@ -12,9 +13,11 @@ import duckdb
 import numpy as np
 
 from polytorch.data.columns import Kind, take_logs
-from polytorch.data.files.cells import Speller, Spelling
+from polytorch.data.files.arrow import MICROSECONDS, hidden_types
 from polytorch.data.files.database import connect, fetch, identifier, literals
 from polytorch.data.files.source import FileSource, in_pieces, streamed_rows
+from polytorch.data.files.speller import Speller
+from polytorch.data.files.spelling import Spelling
 from polytorch.data.files.table import Selection, Table, given_names
 from polytorch.data.paths import files_at
 from polytorch.data.schema import Column
@@ -26,7 +29,7 @@ SAMPLE_ROWS = 10_000
 KINDS: dict[str, Kind] = {
     r"DOUBLE|FLOAT|BOOLEAN|DECIMAL\(.*\)|INTEGER|UINTEGER|\w+INT": "number",
     r"DATE|TIMESTAMP[\w ]*": "date",
-    r"INTERVAL|TIME(_NS)?": "time",
+    r"INTERVAL|TIME(_NS)?|DURATION\(.*\)": "time",
 }
 
 
@@ -49,6 +52,9 @@ class ParquetTable(Table):
         ]
         inner = ~np.isin(fields, outer if self.partitioned else [])
         fields, self.types = fields[inner], list(types[inner])
+        if "BIGINT" in self.types:
+            hidden = hidden_types(self._arrow_schemas(), self.label)
+            self.types = list(map(hidden.get, fields, self.types))
         self.cells = list(map(identifier, fields))
         self.width = len(fields)
         self.names = given_names(reading.names, self.width, self.label) or list(fields)
@@ -109,15 +115,22 @@ class ParquetTable(Table):
                 f"column {column.name!r} of {self.label} holds {self.types[position]}, not numbers"
             )
         value = {"number": cell, "date": f"epoch_us({cell}::TIMESTAMP)", "time": f"epoch_us({cell})"}[kind]
-        return Spelling(kind), f"coalesce({value}::DOUBLE, 'NaN')"
+        if (stored := self.types[position]) in MICROSECONDS:
+            value = f"({cell}::DOUBLE * {MICROSECONDS[stored]})"
+        # A marker such as -99.9 matches a float32 only in that precision.
+        return Spelling(kind), f"coalesce({value}::{'FLOAT' if stored == 'FLOAT' else 'DOUBLE'}, 'NaN')"
+
+    def _arrow_schemas(self) -> list[bytes]:
+        rest = f"FROM parquet_kv_metadata({_paths(self.files)}) WHERE key = 'ARROW:schema'"
+        return list(map(base64.b64decode, self._fetch(["DISTINCT decode(value)"], rest)[0]))
 
     def _head(self, position: int, expression: str) -> np.ndarray:
         rest = f"FROM {self.everything} WHERE {self.cells[position]} IS NOT NULL LIMIT {SAMPLE_ROWS}"
         return self._fetch([expression], rest)[0]
 
     def _scan(self, files: Sequence[Path], *options: str) -> str:
-        paths = literals([glob.escape(str(file.absolute())) for file in files])
-        return f"read_parquet({', '.join([paths, f'hive_partitioning = {self.partitioned}', *options])})"
+        arguments = [_paths(files), f"hive_partitioning = {self.partitioned}", *options]
+        return f"read_parquet({', '.join(arguments)})"
 
     def _range(self, start: int, stop: int) -> str:
         """The rows at these positions, which lie in one file."""
@@ -138,3 +151,7 @@ class ParquetTable(Table):
         except duckdb.Error as error:
             cause = str(error).splitlines()[0]
         raise InputError(f"cannot read {self.label} as Parquet: {cause}")
+
+
+def _paths(files: Sequence[Path]) -> str:
+    return literals([glob.escape(str(file.absolute())) for file in files])

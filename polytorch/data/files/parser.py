@@ -16,17 +16,18 @@ import duckdb
 import numpy as np
 from fsspec.implementations.memory import MemoryFileSystem
 
-from polytorch.data.files.cells import Speller, Spelling, is_number
+from polytorch.data.files.cells import is_number
 from polytorch.data.files.database import fetch, literal
 from polytorch.data.files.layout import Layout
 from polytorch.data.files.records import SPACE, Record, resembles_row, split
+from polytorch.data.files.speller import Speller
+from polytorch.data.files.spelling import Spelling
 from polytorch.data.files.streams import Block
 from polytorch.data.files.table import Selection
-from polytorch.data.files.totals import refuse_labelled_last
+from polytorch.data.files.totals import LabelledTotals
 from polytorch.errors import InputError
 
 EMPTY_ROW = re.compile(rb'(?m)^[ \t,;|"]*\n')
-UNDERSCORED = re.compile(rb"_(?<=\d_)\d")  # DuckDB would read 1_1 as 11
 
 
 class Parsed(NamedTuple):
@@ -45,7 +46,9 @@ class Parser:
         self.quick = [spelling.quick_sql(cell, speller.markers) for spelling, cell in cells]
         self.thorough = [spelling.sql(cell, speller.markers) for spelling, cell in cells]
         # The cells to have DuckDB convert as it splits the lines, which is quickest, until one is no number.
-        self.numbers = [cell for _, cell in cells] if set(self.spellings) == {Spelling("number")} else []
+        plain = all((each.kind, each.decimal) == ("number", ".") for each in self.spellings)
+        self.numbers = [cell for _, cell in cells] if plain else []
+        self.totals = LabelledTotals(label, layout.separator, speller, selection.training)
         self.database, self.memory = speller.database, MemoryFileSystem()
         self.database.register_filesystem(self.memory)
 
@@ -60,6 +63,8 @@ class Parser:
         """The rows, if every line of the block is one full row that reads without a fault."""
         data, layout = block.data, self.layout
         if not data or layout.fields < layout.width or (b"#" in data and b"\n#" in b"\n" + data):
+            return None
+        if self.totals.may_be_in(data):
             return None
         if layout.separator == SPACE:
             data = _single_spaced(data)
@@ -79,6 +84,7 @@ class Parser:
         records = list(self._rows(block))
         if block.last:
             self._drop_footer(records)
+        records = self.totals.without(records, block.last)
         text = io.StringIO()
         rows = ([*self._cells(record), "."] for record in records)  # the dot keeps a row from being blank
         csv.writer(text, lineterminator="\n").writerows(rows)
@@ -116,8 +122,6 @@ class Parser:
             records.pop()
         if footer is not None:
             del records[max(len(records) - footer, 0) :]
-        elif self.selection.training:
-            refuse_labelled_last(records, self.speller.samples, self.label)
 
     def _cells(self, record: Record) -> list[str]:
         """One cell for each column, unless they may have slid into the wrong ones."""
@@ -152,7 +156,7 @@ class Parser:
 
         self.memory.pipe_file(name, data)
         try:
-            if b"_" in data and UNDERSCORED.search(data):
+            if any(spelling.misreads(data) for spelling in set(self.spellings)):
                 return fetch(self.database, self.thorough, table())
             if numbers := self.numbers:
                 with suppress(duckdb.ConversionException):

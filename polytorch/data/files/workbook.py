@@ -4,12 +4,14 @@ import csv
 import datetime
 import io
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from python_calamine import CalamineError, CalamineWorkbook
 
 from polytorch.data.columns import fold
+from polytorch.data.files.cells import is_number
 from polytorch.data.files.layout import EXAMINED_ROWS
 from polytorch.data.settings import ReadSettings
 from polytorch.errors import InputError
@@ -24,7 +26,10 @@ def open_sheet(path: Path, reading: ReadSettings, wanted: Sequence[str]) -> io.S
     except CalamineError as error:
         raise InputError(f"{path} is not a readable workbook: {error}") from None
     text = io.StringIO()
-    rows = ([_text(cell, reading.decimal or ".") for cell in row] for row in sheet)
+    # Numbers that were typed as text have a decimal mark of their own, which the true ones must not decide.
+    typed = (cell for row in sheet for cell in row if isinstance(cell, str) and ("," in cell or "." in cell))
+    unmarked = reading.decimal == "," or any(is_number(cell.strip()) for cell in typed)
+    rows = ([_text(cell, unmarked) for cell in row] for row in sheet)
     csv.writer(text, lineterminator="\n").writerows(rows)
     text.seek(0)
     return text
@@ -38,7 +43,7 @@ def _choose(workbook: CalamineWorkbook, path: Path, chosen: str | None, wanted: 
     elif len(found := names) > 1:
         tops = {name: _cells(workbook, name, EXAMINED_ROWS) for name in names}
         cells = {
-            name: {fold(_text(cell, ".")) for row in top for cell in row} for name, top in tops.items() if top
+            name: {fold(_text(cell)) for row in top for cell in row} for name, top in tops.items() if top
         }
         found = [name for name in cells if cells[name] >= set(map(fold, wanted))] or list(cells)
     if len(found) != 1:
@@ -53,11 +58,18 @@ def _cells(workbook: CalamineWorkbook, name: str, rows: int | None = None) -> li
     return sheet.to_python(skip_empty_area=False, nrows=rows)
 
 
-def _text(cell: Any, decimal: str) -> str:
+def _text(cell: Any, unmarked: bool = False) -> str:
+    """`unmarked` writes 1.5 as 15e-1."""
     if isinstance(cell, float):
         digits = repr(cell).removesuffix(".0")
+        if unmarked and "." in digits:
+            sign, figures, exponent = Decimal(digits).as_tuple()
+            return f"{'-' * sign}{''.join(map(str, figures))}e{exponent}"
         # A fourth decimal keeps 1.234 from being taken for a thousand and more.
-        return (digits + "0" * (digits[-4:-3] == "." and "e" not in digits)).replace(".", decimal)
+        return digits + "0" * (digits[-4:-3] == "." and "e" not in digits)
+    if isinstance(cell, datetime.timedelta) and cell.days > 0:
+        hours, rest = divmod(cell, datetime.timedelta(hours=1))
+        return str(hours) + str(rest)[1:]
     if isinstance(cell, datetime.date | datetime.time):
         return cell.isoformat()
     return " ".join(str(cell).split())
