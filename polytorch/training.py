@@ -166,7 +166,7 @@ def _target_deviation(problem: Problem, weights: Tensor) -> Array:
     if not problem.robust:
         return survey.targets.deviation
     fitted = as_array(Kernels(problem.basis).evaluate(problem.coverage.rough.rows.x, weights))
-    return np.hypot(fitted.std(0) * problem.target_scale, target_figures(survey, True, robust=True)[1])
+    return np.hypot(fitted.std(0) * problem.target_scale, survey.robust_targets[1])
 
 
 def _r2(squares: Array, total: Array) -> PerTarget:

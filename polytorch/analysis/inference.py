@@ -18,6 +18,7 @@ from polytorch.kernels.rows import Rows
 from polytorch.kernels.terms import Terms
 from polytorch.model.powers import to_powers
 from polytorch.solvers.factor import DERIVED_CUTOFF, Spectral, chunk_rows
+from polytorch.solvers.origin import Tie
 
 IntervalKind = Literal["prediction", "confidence"]
 
@@ -145,16 +146,15 @@ class Inference:
         orthonormal, upper = torch.linalg.qr(evidence.root * evidence.norms)
         design = torch.linalg.solve_triangular(upper, (orthonormal * evidence.norms).T, upper=True)
         fitted = design @ evidence.weights
-        at_origin = self._basis.features(design.new_zeros(1, self.terms.inputs))[:, 0]
+        lengths, fixed = evidence.norms, int(not self.intercept)
+        if fixed:
+            tie = Tie(self._basis, nested=True)
+            design, lengths = tie.contract(design.T).T, tie.free_part(lengths) + tie.shares(lengths)
         nested = []
-        for count in self.terms.ends[:-1]:
-            columns, lengths = design[:, :count], evidence.norms[:count]
-            if not self.intercept:
-                pivot = int(at_origin[:count].abs().argmax())
-                ratios = at_origin[:count] / at_origin[pivot]
-                columns = columns - columns[:, [pivot]] * ratios
-                lengths = lengths + lengths[pivot] * ratios.abs()[:, None]
-            span = Spectral(columns, DERIVED_CUTOFF, lengths).left
+        for count in (end - fixed for end in self.terms.ends[:-1]):
+            span = (
+                Spectral(design[:, :count], DERIVED_CUTOFF, lengths[:count]).left if count else design[:, :0]
+            )
             nested.append((span.shape[1], span @ (span.T @ fitted)))
         return [*nested, (self.rank, fitted)]
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,8 @@ from polytorch.data.dataset import Dataset
 from polytorch.data.sampling import Sample
 from polytorch.data.schema import Schema
 from polytorch.errors import InputError
-from polytorch.host import Array, to_host
-from polytorch.kernels.reference import Kernels
+from polytorch.host import Array, as_array, to_host
+from polytorch.kernels.reference import Kernels, moments
 from polytorch.kernels.rows import Rows
 from polytorch.threads import assist, thread_count
 
@@ -41,6 +42,18 @@ class Survey:
     sample: Sample  # evenly spread over the rows
     own_rows: int  # in this worker's share
     guessed: bool = False  # the columns' figures are the sample's, and no other row has been checked
+
+    @cached_property
+    def robust_targets(self) -> tuple[Array, Array]:
+        """Their median and typical distance from it: a few huge outliers own the mean and the deviation."""
+        y = self.sample.rows.y.double()
+        median = y.median(0).values
+        sizes = (y - median).abs_()
+        center, typical = to_host(median, sizes.median(0).values)
+        if typical.all():
+            return center, typical
+        untied = as_array(sizes.where(sizes > 0, torch.nan).nanmedian(0).values)
+        return center, np.where(typical > 0, typical, np.fmin(self.targets.deviation, untied))
 
 
 class UnusableRows(Exception):
@@ -81,7 +94,7 @@ def take_survey(data: Dataset, kernels: type[Kernels], sample_size: int, seed: i
 
 def column_figures(summary: Array, total_weight: float, schema: Schema) -> tuple[Columns, Columns]:
     """Of the inputs and of the targets, from `Kernels.summarise`."""
-    low, high, linear, square, pivot = summary
+    low, high, _, square, _ = summary
     if not math.isfinite(sum(square.tolist(), total_weight)):
         raise UnusableRows
     for column, spread in zip(schema.inputs + schema.targets, (high - low).tolist(), strict=True):
@@ -89,8 +102,7 @@ def column_figures(summary: Array, total_weight: float, schema: Schema) -> tuple
             raise InputError(
                 f"{column.name!r} varies by less than the limit of {SMALLEST_RANGE:g}; change its unit"
             )
-    offset, inputs = linear / total_weight, len(schema.inputs)
-    figures = low, high, pivot + offset, np.sqrt(np.maximum(square - offset * linear, 0) / total_weight)
+    figures, inputs = (low, high, *moments(summary, total_weight)), len(schema.inputs)
     return Columns._make([each[:inputs] for each in figures]), Columns._make(
         [each[inputs:] for each in figures]
     )

@@ -158,10 +158,8 @@ class Kernels:
 
     def gradient_and_extent(self, rows: Rows, weights: Tensor) -> tuple[Tensor, Extent]:
         """For unweighted rows, of which the model uses every input."""
-        (low, high, linear, square, pivot), inputs = as_array(self.summarise(rows)), rows.x.shape[1]
-        offset = linear / len(rows)
-        mean, deviation = pivot + offset, np.sqrt(np.maximum(square / len(rows) - offset**2, 0))
-        extent = Extent(low[:inputs], high[:inputs], mean[inputs:], deviation[inputs:])
+        summary, inputs = as_array(self.summarise(rows)), rows.x.shape[1]
+        extent = Extent(summary[0, :inputs], summary[1, :inputs], *moments(summary[:, inputs:], len(rows)))
         return self.gradient(rows, weights), extent
 
     def design(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -203,6 +201,13 @@ def without_tf32(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """`dtype`, or float64 where a global setting has torch multiply matrices with fewer digits."""
     shortened = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return torch.float64 if shortened else dtype
+
+
+def moments(summary: Array, total_weight: float) -> tuple[Array, Array]:
+    """Each column's mean and deviation, from `Kernels.summarise`."""
+    _, _, linear, square, pivot = summary
+    offset = linear / total_weight
+    return pivot + offset, np.sqrt(np.maximum(square - offset * linear, 0) / total_weight)
 
 
 def merge_summaries(parts: Any, pivot: Any) -> Any:

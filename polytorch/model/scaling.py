@@ -77,15 +77,7 @@ def fit_scales(
 
 def target_figures(survey: Survey, intercept: bool, robust: bool) -> tuple[Array, Array]:
     """The targets' centre, which is zero with no intercept, and their spread around it."""
-    center, spread = survey.targets.mean, survey.targets.deviation
-    if robust:  # a few huge outliers would own the mean and the deviation
-        y = survey.sample.rows.y.double()
-        median = y.median(0).values
-        sizes = (y - median).abs_()
-        center, typical = to_host(median, sizes.median(0).values)
-        if not typical.all():  # most are tied, so the rest must tell
-            spread = np.fmin(spread, as_array(sizes.where(sizes > 0, torch.nan).nanmedian(0).values))
-        spread = np.where(typical > 0, typical, spread)
+    center, spread = survey.robust_targets if robust else (survey.targets.mean, survey.targets.deviation)
     return (center, spread) if intercept else (np.zeros_like(center), np.hypot(spread, center))
 
 

@@ -48,8 +48,12 @@ class Tie:
     def free_part(self, values: Values) -> Values:
         return values[alike(values, self._own)]
 
+    def shares(self, lengths: Tensor) -> Tensor:
+        """(free, 1): the length of what is taken from each term, given the lengths of all terms."""
+        return self._ratios.abs().T @ lengths[self._pivots]
+
     def subtracted(self, rows: Rows) -> Tensor:
-        """(free, 1): the length on these rows of what is taken from each term, which may be all of it."""
+        """`shares` on these rows. What is taken from a term may be all of it."""
         alone = self._pivots == to_device(np.arange(len(self._own) + 1)[:, None], self._basis.device)
         squares = rows.weights() @ Kernels(self._basis).evaluate(rows.x, alone.double()).square_()
-        return (squares.sqrt() @ self._ratios.abs())[:, None]
+        return self.shares(alone.double() @ squares.sqrt()[:, None])
