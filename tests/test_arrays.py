@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import scipy.sparse
 import torch
 
 from polytorch import fit
-from polytorch.data import arrays
+from polytorch.data import arrays, frames
 from polytorch.data.arrays import as_inputs, as_source
 from polytorch.data.schema import Column
 from polytorch.errors import InputError
@@ -58,6 +59,8 @@ CONVERTED = {
     "integer tensor": lambda x: torch.tensor(x).long(),
     "bfloat16": lambda x: torch.tensor(x).bfloat16(),
     "mixed pandas": lambda x: pd.DataFrame(x).astype({0: "Int64"}),
+    "sparse pandas": lambda x: pd.DataFrame(x).astype(pd.SparseDtype(int, 1)),
+    "records": lambda x: np.rec.fromarrays(x.T, formats="i4,f8"),
     "polars": lambda x: pl.DataFrame(x),
 }
 
@@ -82,6 +85,7 @@ def test_a_view_keeps_its_array_alive():
 def test_other_types_are_converted_once_or_by_batch(form, large, monkeypatch):
     if large:
         monkeypatch.setattr(arrays, "BATCH_BYTES", 8)
+        monkeypatch.setattr(frames, "FEW_VALUES", 0)
     source = as_source(CONVERTED[form](X), Y.tolist(), Y.astype(np.float32))
     rows = source.read(2, 5)
     assert source.resident != large
@@ -119,6 +123,14 @@ def test_default_names_and_flat_targets():
         ((range(10), DATES), "can only be inputs"),
         ((pd.DataFrame({"a": [1], "city": ["Oslo"]}), [1]), "column 'city': 'Oslo'"),
         ((pd.DataFrame(X, columns=["a", "a"]), Y), "share a name"),
+        ((np.arange(6).astype("m8[M]"), Y), "months or years"),
+        ((np.arange(6).astype("m8[Y]"), Y), "months or years"),
+        (({"a": Y}, Y), "x is a dict.*a data frame"),
+        ((pl.LazyFrame({"a": Y}), Y), r"x\.collect\(\)"),
+        ((scipy.sparse.csr_matrix(X), Y), r"x\.toarray\(\)"),
+        ((torch.tensor(X).to_sparse(), Y), r"x\.to_dense\(\)"),
+        ((np.zeros(6, [("a", "f8", 2)]), Y), "one value in each field"),
+        ((np.zeros((6, 2), [("a", "f8")]), Y), "one record to a row"),
     ],
 )
 def test_bad_input_names_its_cause(arguments, message):
@@ -170,7 +182,17 @@ def test_frames_carry_names_and_are_matched_by_them(library):
         as_inputs(frame[["Temp", "out"]], schema)
 
 
-def test_a_pandas_frame_of_floats_is_not_copied():
+def test_a_structured_array_is_a_frame():
+    table = np.array(list(zip(DATES, range(10), strict=True)), [("day", "M8[D]"), ("load", "i8")])
+    schema = as_source(table, range(10)).schema
+    assert schema.inputs == (Column("day", origin="2024-02-25", unit="day"), Column("load"))
+    later = np.ma.array(table[["load", "day"]][2:4], mask=[(True, False), (False, False)])
+    np.testing.assert_equal(everything(as_inputs(later, schema)).x.numpy(), [[2, np.nan], [3, 3]])
+
+
+@pytest.mark.parametrize("few", [0, frames.FEW_VALUES])
+def test_a_pandas_frame_of_floats_is_not_copied(few, monkeypatch):
+    monkeypatch.setattr(frames, "FEW_VALUES", few)
     frame = pd.DataFrame(X, columns=["a", "b"])
     assert np.shares_memory(everything(as_source(frame, Y)).x.numpy(), frame.to_numpy())
     assert not as_source(pd.DataFrame(X), Y).schema.named
@@ -218,6 +240,8 @@ def test_dates_and_numbers_are_not_exchanged_at_prediction():
         as_inputs([1.0], as_source(DATES, range(10)).schema)
     with pytest.raises(InputError, match="holds dates, but the model needs numbers"):
         as_inputs(DATES, as_source(Y, Y).schema)
+    with pytest.raises(InputError, match="months or years"):
+        as_inputs(np.ones(2, "m8[M]"), as_source(Y.astype("m8[D]"), Y).schema)
 
 
 def test_logarithms_apply_in_training_and_prediction():

@@ -126,7 +126,7 @@ def _block(data: Any, role: str, schema: Schema | None = None) -> Block:
     flat = data.ndim == 1
     array = data[:, None] if flat else data
     rows, width = array.shape
-    if not isinstance(array, Tensor) and array.dtype.kind in "MmO":
+    if not isinstance(array, Tensor) and array.dtype.kind in "MmOV":
         return _frame_block(array_frame(array, flat), role, schema)
     if schema is not None:
         _check_width(width, schema)
@@ -165,14 +165,21 @@ def _check_width(width: int, schema: Schema) -> None:
 
 def _from_list(data: Any, role: str) -> np.ndarray:
     try:
-        return np.asarray(data)
+        array = np.asarray(data)
     except ValueError:
         raise InputError(f"the rows of {role} differ in length; give every row the same columns") from None
+    if array.ndim == 0 and array.dtype.kind == "O":  # NumPy found no rows in it
+        ways = (f"{role}.{method}()" for method in ("toarray", "collect") if hasattr(data, method))
+        way = next(ways, "an array, a tensor, a list or a data frame")
+        raise InputError(f"{role} is a {type(data).__name__}, which cannot be read as rows; give {way}")
+    return array
 
 
 def _tensor_values(tensor: Tensor, role: str) -> Tensor | Callable[[int, int], Tensor]:
     if tensor.is_complex():
         raise InputError(f"{role} is complex; give its real and imaginary parts as separate columns")
+    if tensor.layout != torch.strided:
+        raise InputError(f"{role} is a sparse tensor; give {role}.to_dense()")
     tensor = tensor.detach()
     if tensor.dtype in (torch.float64, torch.float32):
         return tensor

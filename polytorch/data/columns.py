@@ -58,6 +58,7 @@ def describe(name: str, values: np.ndarray) -> Column:
     if values.dtype.kind not in "Mm":
         refuse_rounding(name, values)
         return Column(name)
+    _refuse_months(name, values)
     known = values[~np.isnat(values)]
     if len(known) == 0:
         raise InputError(f"column {name!r} has no values; leave it out")
@@ -84,6 +85,14 @@ def refuse_rounding(name: str, values: np.ndarray) -> None:
         )
 
 
+def _refuse_months(name: str, values: np.ndarray) -> None:
+    if values.dtype.kind == "m" and np.datetime_data(values.dtype)[0] in ("M", "Y"):
+        raise InputError(
+            f"column {name!r} holds durations in months or years, which have no fixed length; "
+            "convert it to numbers or to days"
+        )
+
+
 def kind_of(column: Column) -> Kind:
     return "number" if column.origin is None else "time" if column.origin == MIDNIGHT else "date"
 
@@ -100,6 +109,7 @@ def to_numbers(values: np.ndarray, column: Column) -> np.ndarray:
             check_kind(column, "number")
         return values
     check_kind(column, "date" if values.dtype.kind == "M" else "time")
+    _refuse_months(column.name, values)
     elapsed = values - np.datetime64(column.origin) if values.dtype.kind == "M" else values
     return elapsed / np.timedelta64(1, UNITS[str(column.unit)])
 

@@ -1,7 +1,8 @@
-"""Tables whose columns each have a type: pandas and Polars frames, and arrays of dates or objects."""
+"""Tables with a type for each column: pandas and Polars frames, and arrays of dates, objects or records."""
 
 import datetime
 import decimal
+import math
 import numbers
 import sys
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from polytorch.data.source import BATCH_BYTES
 from polytorch.errors import InputError
 
 Series = Callable[[slice], np.ndarray]  # some rows of one column, in whatever type NumPy gives them
+FEW_VALUES = 2**18  # so few are converted at once, which costs less than asking for them in parts
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Frame:
     rows: int
     names: Sequence[str] | None = None
     flat: bool = False
-    floats: Callable[[], np.ndarray | None] = lambda: None  # all columns at once, where that is no copy
+    floats: Callable[[], np.ndarray | None] = lambda: None  # all columns at once, where that is cheap
     numbered: bool = False  # its columns have pandas' default labels: 0, 1, 2
 
     def matching(self, schema: Schema) -> "Frame":
@@ -72,26 +74,37 @@ class Frame:
 
 def as_frame(data: Any) -> Frame | None:
     """`data` as a frame, if it is one. A library that the user has not imported cannot have made it."""
+    if isinstance(data, Frame):
+        return data
     pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
     if pandas and isinstance(data, pandas.DataFrame):
-        series = [_pandas_series(column) for _, column in data.items()]
-        names = _names(data.columns)
-        return Frame(series, len(data), names, floats=lambda: _pandas_floats(data), numbered=names is None)
+        return _pandas_frame(data)
     if pandas and isinstance(data, pandas.Series | pandas.Index):
         frame = Frame([_pandas_series(data)], len(data), _names([data.name]), flat=True)
     elif polars and isinstance(data, polars.DataFrame):
-        return Frame([_polars_series(column) for column in data], len(data), _names(data.columns))
+        few = math.prod(data.shape) <= FEW_VALUES
+        series = [column.to_numpy().__getitem__ if few else _polars_series(column) for column in data]
+        return Frame(series, len(data), _names(data.columns))
     elif polars and isinstance(data, polars.Series):
         frame = Frame([_polars_series(data)], len(data), _names([data.name]), flat=True)
     else:
         return None
-    if str(data.dtype).lower() in ("float64", "float32"):
+    if _is_float(data.dtype):
         return replace(frame, floats=lambda: frame.series[0](slice(None))[:, None])
     return frame
 
 
 def array_frame(array: np.ndarray, flat: bool) -> Frame:
-    return Frame([column.__getitem__ for column in array.T], len(array), flat=flat)
+    """`array` is (rows, columns). The fields of a single column of records are columns with names."""
+    if not (names := array.dtype.names):
+        return Frame([column.__getitem__ for column in array.T], len(array), flat=flat)
+    if array.shape[1] > 1 or any(array.dtype[name].shape for name in names):
+        raise InputError("a structured array needs one record to a row, and one value in each field")
+    return Frame([array[name][:, 0].__getitem__ for name in names], len(array), names)
+
+
+def _is_float(dtype: Any) -> bool:
+    return str(dtype).lower() in ("float64", "float32")
 
 
 def _names(labels: Sequence[Any]) -> list[str] | None:
@@ -104,6 +117,16 @@ def _default_labels(count: int) -> list[str]:
     return list(map(str, range(count)))
 
 
+def _pandas_frame(data: Any) -> Frame:
+    names = _names(data.columns.tolist())
+    few = math.prod(data.shape) <= FEW_VALUES and all(map(_is_float, set(data.dtypes)))
+    if few and (array := data.to_numpy()).dtype.kind == "f":  # nullable floats give objects
+        series, floats = array_frame(array, flat=False).series, lambda: array
+    else:
+        series, floats = [_pandas_series(column) for _, column in data.items()], lambda: _pandas_floats(data)
+    return Frame(series, len(data), names, floats=floats, numbered=names is None)
+
+
 def _pandas_series(column: Any) -> Series:
     values, dtype = column.array, column.dtype
     if isinstance(dtype, np.dtype) and dtype.kind != "O":
@@ -111,7 +134,7 @@ def _pandas_series(column: Any) -> Series:
     if getattr(dtype, "tz", None) is not None:
         return lambda rows: values[rows].tz_convert(None).to_numpy()
     if dtype.kind in "iu" and not column.hasnans:
-        return lambda rows: values[rows].to_numpy(dtype.numpy_dtype)
+        return lambda rows: values[rows].to_numpy(dtype.type)
     if dtype.kind in "fiub":
         return lambda rows: values[rows].to_numpy(np.float64, na_value=np.nan)
     if hasattr(values, "to_timestamp"):
@@ -131,8 +154,9 @@ def _polars_series(column: Any) -> Series:
 
 def _typed(values: np.ndarray, name: str, start: int) -> np.ndarray:
     """Numbers, dates or times, in a NumPy type of that kind."""
-    if np.ma.isMaskedArray(values):
-        values = np.ma.filled(values, "NaT" if values.dtype.kind in "Mm" else np.nan)
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.astype(float) if values.dtype.kind in "iub" else values
+        values = np.ma.filled(values, np.array("NaT", values.dtype) if values.dtype.kind in "Mm" else np.nan)
     if values.dtype.kind in "fiubMm":
         return values
     plain = [_plain(value) for value in values.tolist()]
