@@ -1,22 +1,30 @@
 """polytorch as a scikit-learn estimator. It needs the `sklearn` extra."""
 
+import datetime
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from polytorch.data.schema import Column
+from polytorch.data.arrays import as_inputs
+from polytorch.data.frames import Frame, array_frame, as_frame
+from polytorch.data.selection import HOW_TO_DROP
+from polytorch.data.source import Resident
+from polytorch.errors import InputError
 from polytorch.fitting import fit
+from polytorch.kernels.terms import Terms, plan_terms
+from polytorch.model.planning import asked_limits
 from polytorch.prediction import predict
 from polytorch.settings import Scaling
 
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
-    from sklearn.utils.validation import check_is_fitted, validate_data
+    from sklearn.utils.validation import assert_all_finite, check_array, check_is_fitted, validate_data
 except ImportError as error:
     raise ImportError("polytorch.sklearn needs scikit-learn 1.6 or later; install it with pip") from error
 
 FLOATS = (np.float64, np.float32)
+MOMENTS = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 @dataclass(repr=False, eq=False)
@@ -54,38 +62,69 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         plain = all(type(each) is np.ndarray and each.dtype in FLOATS and each.size for each in (X, y))
         if plain and X.ndim == 2 and not hasattr(self, "feature_names_in_"):
             self.n_features_in_ = X.shape[1]  # all that validation would do, in a tenth of a small fit's time
-        else:  # the fit's first pass checks every value, so scikit-learn need not
-            checks = {"dtype": FLOATS, "ensure_all_finite": False}
-            X, y = validate_data(self, X, y, validate_separately=(checks, checks | {"ensure_2d": False}))
+        else:
+            X, y = self._inputs(X, y, reset=True), as_frame(y) or self._array(y, "y")
         settings = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        self.result_ = fit(X, y, sample_weight=sample_weight, **settings)
-        if hasattr(self, "feature_names_in_"):
-            inputs = tuple(Column(str(name)) for name in self.feature_names_in_)
-            self.result_.schema = replace(self.result_.schema, inputs=inputs, named=True)
+        try:
+            self.result_ = fit(X, y, sample_weight=sample_weight, **settings)
+        except InputError as error:
+            error.args = (str(error).removesuffix(HOW_TO_DROP),)  # `missing` is no parameter here
+            raise
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """With no warning outside the fitted range, where some fold of every cross-validation lies."""
         check_is_fitted(self)
-        return predict(self.result_, validate_data(self, X, dtype=FLOATS, reset=False), check_range=False)
+        source = as_inputs(self._inputs(X), self.result_.schema)
+        rows = source.read(0, source.span)
+        assert_all_finite(rows.x.numpy(), input_name="X")  # only now is a missing date a NaN
+        return predict(self.result_, Resident(rows, source.schema), check_range=False)
 
     @property
     def powers_(self) -> np.ndarray:
-        """(terms, inputs): the power of each input in each term but the constant."""
-        check_is_fitted(self)
-        return self.result_.model.terms.powers[1:].astype(int)
+        """(terms, inputs): the power of each input in each term asked for but the constant."""
+        return self._asked_terms().powers[1:].astype(int)
 
     @property
     def coef_(self) -> np.ndarray:
-        """(terms,) in the order of `powers_`, or (targets, terms) if y had two axes."""
+        """(terms,) in the order of `powers_`, or (targets, terms) if y had two axes. Zero if left out."""
         return self._coefficients()[..., 1:]
 
     @property
     def intercept_(self) -> np.ndarray:
         return self._coefficients().T[0]
 
-    def _coefficients(self) -> np.ndarray:
+    def _inputs(self, X: Any, y: Any = "no_validation", reset: bool = False) -> Frame | np.ndarray:
+        """scikit-learn checks the shape and the names. The columns keep their types for polytorch."""
+        frame = as_frame(X)
+        if frame is not None and not frame.flat:
+            validate_data(self, X, y, reset=reset, skip_check_array=True)
+            return frame
+        array = self._array(X, "X")
+        validate_data(self, X, y, reset=reset, skip_check_array=True)
+        if reset and hasattr(self, "feature_names_in_"):  # a table of another library, such as Arrow
+            return replace(array_frame(array, flat=False), names=list(self.feature_names_in_))
+        return array
+
+    def _array(self, data: Any, name: str) -> np.ndarray:
+        array = check_array(
+            data, dtype=None, ensure_all_finite=False, ensure_2d=name == "X", estimator=self, input_name=name
+        )
+        if array.dtype.kind == "O" and not any(isinstance(value, MOMENTS) for value in array.flat):
+            return array.astype(float)  # scikit-learn expects NumPy's error for what is not a number
+        return array
+
+    def _asked_terms(self) -> Terms:
         check_is_fitted(self)
-        values = self.result_.expansion.coefficients
-        values = np.pad(values, [(len(self.result_.model.terms) - len(values), 0), (0, 0)]).T
-        return values[0] if self.result_.schema.flat else values
+        model = self.result_.model
+        return plan_terms(
+            asked_limits(model.settings, model.inputs), model.degree, model.settings.interactions
+        )
+
+    def _coefficients(self) -> np.ndarray:
+        asked, fitted = self._asked_terms().factors, self.result_.expansion.coefficients
+        model = self.result_.model
+        kept = set(model.terms.factors[not model.settings.intercept :])
+        values = np.zeros((len(asked), fitted.shape[1]))
+        values[[term in kept for term in asked]] = fitted  # both lists are in the same order
+        return values[:, 0] if self.result_.schema.flat else values.T

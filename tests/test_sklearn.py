@@ -2,13 +2,16 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
+from sklearn.feature_selection import RFE
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import GridSearchCV, KFold, LeaveOneOut, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
+from polytorch import InputError, RankWarning, fit
 from polytorch.settings import FitSettings
 from polytorch.sklearn import PolynomialRegressor
 
@@ -61,3 +64,57 @@ def test_leave_one_out_error_on_the_auto_data(shared):
     x, y = auto[["horsepower"]].to_numpy(), auto["mpg"].to_numpy()
     scores = cross_val_score(PolynomialRegressor(2), x, y, cv=LeaveOneOut(), scoring="neg_mean_squared_error")
     assert -scores.mean() == pytest.approx(19.248213, abs=1e-6)
+
+
+DAYS = pd.DataFrame({"day": pd.date_range("2024-03-01", periods=200)})
+TIMED = {
+    "dates": lambda days: days,
+    "dates and floats": lambda days: days.assign(load=X[:, 0]),
+    "polars": lambda days: pl.DataFrame({"day": days["day"].to_numpy(), "load": X[:, 0]}),
+    "datetime64": lambda days: days.to_numpy(),
+    "timedelta64": lambda days: days.to_numpy() - np.datetime64("2024-01-01"),
+    "objects": lambda days: days.assign(load=X[:, 0]).to_numpy(),
+}
+
+
+@pytest.mark.parametrize("form", TIMED.values(), ids=TIMED)
+def test_dates_are_read_as_fit_reads_them(form):
+    y = 3 * np.arange(200.0)
+    estimator = PolynomialRegressor(1).fit(form(DAYS), y)
+    assert estimator.result_.schema == fit(form(DAYS), y, 1).schema
+    assert estimator.coef_[0] == pytest.approx(3)
+    np.testing.assert_allclose(estimator.predict(form(DAYS.astype("M8[ns]"))), y, atol=1e-8)
+    with pytest.raises(InputError, match=r"row 0: .* is NaN"):
+        PolynomialRegressor(1).fit(form(DAYS.shift(1)), y)
+    with pytest.raises(ValueError, match="contains NaN"):
+        estimator.predict(form(DAYS.shift(1)))
+
+
+@pytest.mark.parametrize("form", [np.asarray, pd.DataFrame, np.ndarray.tolist])
+def test_long_integers_are_not_rounded_silently(form):
+    stamps = form(17 * 10**17 + 100 * np.arange(200)[:, None])
+    for data in ((stamps, Y), (X, stamps)):
+        with pytest.raises(InputError, match="would round"):
+            PolynomialRegressor(1).fit(*data)
+
+
+def test_a_missing_value_is_named_with_advice_that_applies():
+    with pytest.raises(InputError, match=r"'speed' is NaN; fill it in, or leave such rows out$"):
+        PolynomialRegressor().fit(pd.DataFrame(X, columns=["speed", "load"]).shift(1), Y)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_terms_left_out_have_coefficients_of_zero(intercept):
+    x = np.c_[np.zeros(200), X[:, 0] > 0, X]
+    features = PolynomialFeatures(3, include_bias=False).fit(x)
+    with pytest.warns(RankWarning):
+        own = PolynomialRegressor(3, intercept=intercept).fit(x, Y)
+    np.testing.assert_array_equal(own.powers_, features.powers_)
+    np.testing.assert_array_equal(own.coef_ == 0, (own.powers_[:, 0] > 0) | (own.powers_[:, 1] > 1))
+    np.testing.assert_allclose(features.transform(x) @ own.coef_ + own.intercept_, own.predict(x), atol=1e-10)
+
+
+def test_selection_passes_over_a_constant_column():
+    with pytest.warns(RankWarning):
+        selector = RFE(PolynomialRegressor(1), n_features_to_select=1).fit(np.c_[np.ones(200), X], X @ [5, 1])
+    assert selector.ranking_.tolist() == [3, 1, 2]

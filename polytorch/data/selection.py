@@ -99,6 +99,7 @@ def _held_out(span: int, share: float, seed: int) -> Callable[[int, int], Tensor
 
 
 LARGEST_VALUE = 1e140  # sums of squares must stay finite
+HOW_TO_DROP = ' with missing="drop"'
 
 
 def _count_missing(data: Dataset, missing: Missing) -> int:
@@ -125,7 +126,7 @@ def _count_missing(data: Dataset, missing: Missing) -> int:
 
 def _complaint(value: float) -> str:
     if np.isnan(value):
-        return 'is NaN; fill it in, or leave such rows out with missing="drop"'
+        return f"is NaN; fill it in, or leave such rows out{HOW_TO_DROP}"
     if np.isinf(value):
         return "is infinite; correct or remove that row"
     if abs(value) > LARGEST_VALUE:
