@@ -210,3 +210,28 @@ def test_mistakes_are_refused_before_any_work(config, message):
 def test_peak_memory_is_that_of_the_work_alone():
     peaks = [measure(lambda size=size: np.ones(size).sum(), False)[1] for size in (25_000_000, 2_500_000)]
     assert peaks == pytest.approx([200, 20], abs=8)
+
+
+@pytest.mark.parametrize(
+    ("sweep", "stars"),
+    [
+        ({"data.log": [[], "y"]}, 0),
+        ({"data.target": ["y", "z"]}, 0),
+        ({"data.weight": [None, "z"]}, 0),
+        ({"data.validation": [0.2, 0.5]}, 0),
+        ({"seed": [0, 1]}, 0),
+        ({"data.inputs": ["x", "gaps"]}, 0),
+        ({"data.inputs": ["x", "z"]}, 1),
+        ({"data.log": [[], "x"]}, 1),
+        ({"data.log": [[], "y"], "model.degree": [0, 1]}, 2),
+        ({"data.log": [[], "y"], "model.degree": [0, 1], "solver": ["descent", "numpy"]}, 4),
+    ],
+    ids=str,
+)
+def test_only_errors_on_the_same_targets_and_rows_are_ranked(sweep, stars):
+    x, z = np.random.default_rng(0).uniform(1, 2, (2, 40))
+    rows = np.c_[x, x**2 + z / 10, z, np.where(z > 1.8, np.nan, x)]
+    np.savetxt("rows.csv", rows, delimiter=",", header="x,y,z,gaps", comments="")
+    text = str(compare(sweep, data={"path": "rows.csv", "inputs": "x", "target": "y", "validation": 0.3}))
+    assert len(re.findall(r"\*\d", text)) == stars
+    assert ("lowest" in text, "same targets" in text) == (stars > 0, stars > 1)

@@ -226,6 +226,14 @@ def test_a_numeric_sweep_draws_means_and_marks_the_best():
     assert {"lowest validation RMSE: 1 at 3", "✖ degree 20: too $large$"} <= set(texts(figure))
 
 
+def test_errors_on_other_data_are_not_ranked():
+    trials = [trial({"data.synthetic.noise": at}, 1.0, validation_rmse=1.0 + at) for at in range(3)]
+    assert not any("lowest" in text for text in texts(compared(trials, ["data.synthetic.noise"])))
+    trials = [trial({"data.target": f"y{at}"}, 50.0 - at) for at in range(41)]
+    shown = texts(compared(trials, ["data.target"]))
+    assert {"y0", "These are the first 40 of 41 combinations."} <= set(shown)
+
+
 def test_two_keys_draw_a_line_for_each_category():
     trials = [
         trial({"rows": rows, "data.target": name}, 1.0, seconds=rows * cost)

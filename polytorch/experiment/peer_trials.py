@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.analysis.equation import label
 from polytorch.analysis.metrics import measure_gap, predictor
 from polytorch.data.selection import Part
 from polytorch.data.source import Source
@@ -49,6 +50,10 @@ def try_peer(
         )
 
     figures = {"status": "finished", "method": name, "degree": degree, "rows": len(x)}
+    figures |= {
+        "dropped_rows": job.selection.dropped_rows,
+        "targets": list(map(label, source.schema.targets)),
+    }
     figures |= _errors(predict, x, y) | {"seconds": seconds, "peak_memory_mb": megabytes}
     if validation is not None:
         errors = {"rows": validation.survey.rows} | _errors(predict, *_arrays(validation))

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from polytorch.report.comparison.bars import bar_rows
 from polytorch.report.comparison.lines import line_rows
 from polytorch.report.comparison.looks import COSTS, ERRORS, Style, caption, key_in_words, styles
-from polytorch.report.comparison.trials import Entry, Record, gather, known_figures
+from polytorch.report.comparison.trials import Entry, Record, comparable, gather, known_figures
 from polytorch.report.diagnostics import CLOCKS, MARKED_STEPS, Clock, series
 from polytorch.report.sheet import Row, Sheet, compose, name_axis, scale_to_suit
 
@@ -37,7 +37,10 @@ def comparison_figure(trials: list[Record], swept: list[str]) -> Sheet:
     if across is not None and drawable and len(styles(entries, others)) <= MOST_CURVES:
         rows = line_rows(entries, across, others) + _learning_rows(_curves_along(entries, across, others))
     else:
-        if len(entries) > MOST_BARS:
+        if len(entries) > MOST_BARS and len(comparable(entries)) > 1:
+            notes.append(f"These are the first {MOST_BARS} of {len(entries)} combinations.")
+            entries = entries[:MOST_BARS]
+        elif len(entries) > MOST_BARS:
             notes.append(f"These are the {MOST_BARS} of {len(entries)} combinations with the lowest error.")
             errors = known_figures(entries, ERRORS)
             figure = "validation_rmse" if "validation_rmse" in errors else "rmse"

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter
 
 from polytorch.report.comparison.looks import COSTS, ERRORS, Style, caption, key_in_words, styles
-from polytorch.report.comparison.trials import Entry, known_figures
+from polytorch.report.comparison.trials import Entry, comparable, known_figures
 from polytorch.report.sheet import (
     BLUE,
     GREEN,
@@ -83,7 +83,7 @@ def _all_errors(entries: list[Entry], across: str, figures: list[str], axes: Axe
         axes.set_ylim(0.8 * everything[everything > 0].min(), ceiling)
     elif axes.get_yscale() == "linear":
         axes.set_ylim(0.97 * np.nanmin(everything), 1.03 * min(np.nanmax(everything), ceiling) or 1)
-    if "validation_rmse" in values:
+    if "validation_rmse" in values and len(comparable(entries)) == 1:
         best = int(np.nanargmin(values["validation_rmse"]))
         place, error = entries[best].values[across], values["validation_rmse"][best]
         name = f"lowest validation RMSE: {number(error, 4)} at {number(place, 6)}"

@@ -14,6 +14,7 @@ from polytorch.report.comparison.trials import (
     Entry,
     Record,
     as_text,
+    comparable,
     gather,
     known_figures,
     short_name,
@@ -56,7 +57,8 @@ def comparison_table(trials: list[Record], swept: list[str], run: Path) -> str:
     if (seeds := max(len(entry.trials) for entry in entries)) > 1:
         notes.append(f"Each figure is the mean over {seeds} seeds.")
     if any(cell.startswith("*") for column in figures for cell in column.cells):
-        notes.append("* the lowest validation error")
+        among = " among trials with the same targets, weights and held-out rows"
+        notes.append("* the lowest validation error" + among * (len(comparable(entries)) > 1))
     notes += [f"({number}) {_printable(remark)}" for number, remark in enumerate(remarks, 1)]
     notes = [textwrap.fill(note, NOTE_WIDTH, subsequent_indent="    ") for note in notes]
     return "\n".join([table([*settings, *figures, statuses]), "", *notes, f"run: {_printable(str(run))}"])
@@ -85,13 +87,17 @@ def _spreadsheet_cell(value: Any) -> Any:
 def _figures(entries: list[Entry], figure: str) -> TextColumn:
     heading, form = COLUMNS[figure]
     cells = ["-" if math.isnan(mean := entry.mean(figure)) else form(mean) for entry in entries]
-    return TextColumn(heading, _with_best_marked(cells) if figure == "validation_rmse" else cells)
+    for group in comparable(entries) if figure == "validation_rmse" else ():
+        for at in _best({at: float(cells[at]) for at in group if cells[at] != "-"}):
+            cells[at] = f"*{cells[at]}"
+    return TextColumn(heading, cells)
 
 
-def _with_best_marked(cells: list[str]) -> list[str]:
+def _best(errors: dict[int, float]) -> list[int]:
     """Errors that print alike are tied. If most are, none stands out."""
-    best = min((cell for cell in cells if cell != "-"), key=float)
-    return [f"*{cell}" if cell == best and cells.count(best) <= len(cells) / 2 else cell for cell in cells]
+    lowest = min(errors.values(), default=None)
+    best = [at for at, error in errors.items() if error == lowest]
+    return best if len(best) <= len(errors) / 2 else []
 
 
 def _remark(trial: Record) -> str | None:

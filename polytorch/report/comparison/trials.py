@@ -59,6 +59,24 @@ def gather(trials: list[Record], swept: Sequence[str]) -> list[Entry]:
     return list(entries.values())
 
 
+def comparable(entries: list[Entry]) -> list[list[int]]:
+    """The positions of the entries that have errors, grouped by what those were measured on."""
+    groups: dict[frozenset[str], list[int]] = {}
+    for at, entry in enumerate(entries):
+        if grounds := frozenset(_ground(trial) for trial in entry.trials if trial["rmse"] is not None):
+            groups.setdefault(grounds, []).append(at)
+    return list(groups.values())
+
+
+def _ground(trial: Record) -> str:
+    """Equal for trials with the same targets, weights and held-out rows."""
+    # `targets` tells of their logarithms. The inputs matter only where their gaps take rows away.
+    free = {"data.log"} if trial.get("dropped_rows") else {"data.log", "data.inputs"}
+    settings = trial["settings"]
+    keys = sorted(key for key in settings.keys() - free if key == "seed" or key.startswith("data."))
+    return repr((trial.get("targets"), [(key, settings[key]) for key in keys]))
+
+
 def known_figures(entries: list[Entry], figures: Collection[str]) -> list[str]:
     return [figure for figure in figures if any(np.isfinite(entry.mean(figure)) for entry in entries)]
 
