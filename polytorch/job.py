@@ -88,8 +88,7 @@ class Job:
         started = time.perf_counter()
         inputs, search = len(source.schema.inputs), settings.degree == "auto"
         if search:
-            rows = int(source.span * (1 - settings.validation))
-            settings = settings.model_copy(update={"degree": highest_degree(settings, rows, inputs)})
+            settings = settings.model_copy(update={"degree": highest_degree(settings, source)})
         limits = asked_limits(settings, inputs)
         refuse_too_large(limits, max(limits), settings.interactions)
         terms = count_terms(limits, max(limits), settings.interactions)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.analysis.degree import note_on_search
 from polytorch.analysis.evidence import gather_evidence
 from polytorch.analysis.metrics import measure_gap, predictor, squared_errors
 from polytorch.analysis.targets import PerTarget, per_target
@@ -145,10 +146,7 @@ def _result(
     )
     if (search := job.search) is not None:
         result.degree_errors, result.degree_error_spreads = search.errors, search.spreads
-        tried = f"degree {search.degree} was chosen from {min(search.errors)} to {max(search.errors)}"
-        result.notes.append(
-            tried + ("; raise max_degree to try more" if search.degree == max(search.errors) else "")
-        )
+        result.notes.append(note_on_search(search, job.settings, job.source))
     if validation is not None:
         mean_squares = (
             as_array(squared_errors(validation, model, job.kernels)) / validation.survey.total_weight

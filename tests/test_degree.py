@@ -1,3 +1,4 @@
+import re
 import warnings
 
 import numpy as np
@@ -131,3 +132,24 @@ def test_with_no_intercept_the_degrees_stay_apart_far_from_the_origin(rows):
         assert result.degree_errors[degree] == pytest.approx(
             np.mean(left_out**2), 1e-6 if rows == 400 else 0.1
         )
+
+
+@pytest.mark.parametrize(
+    ("shape", "max_degree", "ending"),
+    [
+        ((3_000, 50), None, "1, as degree 2 has 1,326 terms and the search stops at 1,001; set max_degree"),
+        (
+            (100, 5),
+            None,
+            "2, as degree 3 has 56 terms and the search stops at half the 100 rows; set max_degree",
+        ),
+        ((100, 5), 2, "2$"),
+        ((100, 1), None, "12$"),
+    ],
+)
+def test_the_note_names_a_limit_that_ended_the_search(shape, max_degree, ending):
+    random = np.random.default_rng(0)
+    result = polytorch.fit(
+        random.uniform(size=shape), random.normal(size=shape[0]), "auto", max_degree=max_degree
+    )
+    assert re.match(f"degree 0 was chosen from 0 to {ending}", result.notes[-1])

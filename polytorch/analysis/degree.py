@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.data.source import Source
 from polytorch.errors import InputError
 from polytorch.host import Nimble, nimble, to_device
 from polytorch.kernels.reference import Kernels
@@ -40,17 +41,34 @@ class DegreeSearch:
     spreads: dict[int, float]
 
 
-def highest_degree(settings: FitSettings, rows: int, inputs: int) -> int:
+def highest_degree(settings: FitSettings, source: Source) -> int:
     """The top of the search: by default as high as leaves two rows to a term, within `MOST_TERMS`."""
     if settings.max_degree is not None:
         return settings.max_degree
-    budget, degree = min(rows // 2, MOST_TERMS), 1
-    while (
-        degree < HIGHEST_DEGREE
-        and count_terms((degree + 1,) * inputs, degree + 1, settings.interactions) <= budget
+    lower = range(1, HIGHEST_DEGREE)
+    return next((degree for degree in lower if _obstacle(degree + 1, settings, source)), HIGHEST_DEGREE)
+
+
+def note_on_search(search: DegreeSearch, settings: FitSettings, source: Source) -> str:
+    top = max(search.errors)
+    note = f"degree {search.degree} was chosen from {min(search.errors)} to {top}"
+    if (
+        settings.max_degree is None
+        and top < HIGHEST_DEGREE
+        and (obstacle := _obstacle(top + 1, settings, source))
     ):
-        degree += 1
-    return degree
+        return f"{note}, as {obstacle}; set max_degree to try more"
+    return note + "; raise max_degree to try more" * (search.degree == top)
+
+
+def _obstacle(degree: int, settings: FitSettings, source: Source) -> str | None:
+    """What keeps the default search below this degree, if anything does."""
+    terms = count_terms((degree,) * len(source.schema.inputs), degree, settings.interactions)
+    rows = int(source.span * (1 - settings.validation))
+    if terms <= min(rows // 2, MOST_TERMS):
+        return None
+    limit = f"{MOST_TERMS:,}" if terms > MOST_TERMS else f"half the {rows:,} rows"
+    return f"degree {degree} has {terms:,} terms and the search stops at {limit}"
 
 
 def search_degrees(
