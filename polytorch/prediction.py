@@ -1,6 +1,7 @@
 """Predictions, intervals and derivatives from a result, batch by batch."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
@@ -90,10 +91,10 @@ def interval_batches(
 
 
 def _row_weights(weight: Any, source: Source) -> Tensor:
-    values = (
-        weight if isinstance(weight, Tensor) else torch.tensor(np.asarray(1 if weight is None else weight))
-    )
-    if values.shape not in ((), (source.span,)) or not (values > 0).all():
+    values = torch.ones(()) if weight is None else weight
+    with suppress(TypeError, ValueError):  # what is not numbers is refused below
+        values = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, np.float64))
+    if not isinstance(values, Tensor) or values.shape not in ((), (source.span,)) or not (values > 0).all():
         raise InputError(
             f"sample_weight should be one positive number, or one for each of {source.span} rows"
         )

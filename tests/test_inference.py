@@ -267,7 +267,15 @@ def test_a_constant_model_and_a_constant_target():
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"level": 95}, {"level": 0}, {"kind": "credible"}, {"sample_weight": [1, 2]}, {"sample_weight": 0}],
+    [
+        {"level": 95},
+        {"level": 0},
+        {"kind": "credible"},
+        {"sample_weight": [1, 2]},
+        {"sample_weight": 0},
+        {"sample_weight": "b"},
+        {"level": "high"},
+    ],
 )
 def test_bad_interval_arguments_are_named(wrong):
     x, y, _ = surface()

@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import pandas as pd
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -170,3 +171,15 @@ def test_a_module_scaled_on_narrower_data_is_refused(data):
     model = Polynomial(inputs=2, degree=3).fit_scaling(data[0] * torch.tensor([1, 0]), data[1])
     with pytest.raises(InputError, match="call fit_scaling"):
         polytorch.fit(*data, model=model)
+
+
+def test_an_array_is_pointed_to_predict(trained, data):
+    with pytest.raises(InputError, match=r"not ndarray.*predict"):
+        trained(data[0].numpy())
+
+
+def test_a_fits_module_works_on_logarithms_and_counts_of_time():
+    days, sides = torch.arange(8.0).double(), torch.tensor([3.0, 1, 4, 1, 5, 9, 2, 6]).double()
+    x = pd.DataFrame({"day": pd.date_range("2024-03-01", periods=8), "side": sides.numpy()})
+    result = polytorch.fit(x, sides**2 * days.exp(), 1, log=["side", "y"])
+    assert_close(result.model(torch.stack([days, sides.log()], 1)).exp(), torch.tensor(result.predict(x)))

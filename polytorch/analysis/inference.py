@@ -99,7 +99,7 @@ class Inference:
         """How many standard errors a two-sided interval of this level reaches."""
         from scipy.special import stdtrit
 
-        if not 0 < level < 1:
+        if isinstance(level, str | None) or not 0 < level < 1:
             raise InputError(f"level should be between 0 and 1, such as 0.95, not {level!r}")
         return -float(stdtrit(self.degrees_of_freedom, (1 - level) / 2))
 

@@ -34,6 +34,8 @@ class Polynomial(nn.Module):
     It takes raw inputs and returns values in the targets' units. `weight` (targets, terms - 1) and `bias`
     apply to scaled features; call `fit_scaling` once before training. The scaling stays in float64 under
     `.float()`, so inputs with large offsets keep their resolution.
+
+    After a fit with `log` or dates, its values are logarithms and counts of time; `Result.predict` converts.
     """
 
     inputs: int
@@ -101,9 +103,15 @@ class Polynomial(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """(..., inputs), or (rows,) for one input, to (..., targets). Floating inputs keep their dtype."""
-        if x.dim() == 1 and self.inputs == 1:
+        try:
+            axes = x.dim()
+        except AttributeError:
+            raise InputError(
+                f"the module takes a tensor, not {type(x).__name__}; convert it, or use result.predict(x)"
+            ) from None
+        if axes == 1 and self.inputs == 1:
             x = x[:, None]
-        if x.dim() == 0 or x.shape[-1] != self.inputs:
+        if axes == 0 or x.shape[-1] != self.inputs:
             raise InputError(f"the model has {self.inputs} inputs, but x has shape {tuple(x.shape)}")
         rows, scales, weight = x if x.dim() == 2 else x.reshape(-1, self.inputs), self.scales, self.weight
         if are_plain_values(rows, (weight, self.bias), scales):
