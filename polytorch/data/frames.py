@@ -156,7 +156,7 @@ def _typed(values: np.ndarray, name: str, start: int) -> np.ndarray:
     """Numbers, dates or times, in a NumPy type of that kind."""
     if isinstance(values, np.ma.MaskedArray):
         values = values.astype(float) if values.dtype.kind in "iub" else values
-        values = np.ma.filled(values, np.array("NaT", values.dtype) if values.dtype.kind in "Mm" else np.nan)
+        values = np.ma.filled(values, values.dtype.type("NaT") if values.dtype.kind in "Mm" else np.nan)
     if values.dtype.kind in "fiubMm":
         return values
     plain = [_plain(value) for value in values.tolist()]
