@@ -110,6 +110,24 @@ def test_parts_are_in_the_order_of_their_numbers(tmp_path):
     assert (values(open_path(tmp_path)) == DATA[:12]).all()
 
 
+def test_a_folders_key_may_be_whole_in_some_names_only(tmp_path):
+    pd.DataFrame({"x": [0, 0.5], "y": [1, 2]}).astype(str).replace("0.0", "0").to_parquet(
+        tmp_path, partition_cols=["x"]
+    )
+    assert values(open_path(tmp_path)).tolist() == [[0, 1], [0.5, 2]]
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_dates_that_start_late(tmp_path, monkeypatch):
+    monkeypatch.setattr("polytorch.data.files.npy.BATCH_BYTES", 160)
+    frame = pd.DataFrame({"x": pd.to_datetime([None] * 500 + ["2024-03-01", "2024-03-04"]), "y": 1.0})
+    np.save(tmp_path / "a.npy", frame.to_records(index=False))
+    assert values(open_path(tmp_path / "a.npy"))[-2:, 0].tolist() == [0, 3]
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(InputError, match=r"line 502 .*dates must start within"):
+        open_path(tmp_path / "a.csv", inputs="x")
+
+
 def test_a_marker_matches_float32(tmp_path):
     pl.DataFrame({"x": np.float32([-99.9, 2]), "y": [1, 2]}).write_parquet(path := tmp_path / "a.parquet")
     np.testing.assert_equal(values(open_path(path, missing_values=-99.9)), [[np.nan, 1], [2, 2]])

@@ -151,6 +151,15 @@ def test_other_data_or_another_model_is_refused_and_nothing_is_lost(monkeypatch)
     assert sorted(Path("runs").rglob("*")) == kept
 
 
+def test_dates_that_have_all_moved_are_other_data():
+    job = {"data": {"path": "days.csv", "target": "y"}, "model": {"degree": 1}}
+    Path("days.csv").write_text("day,y\n2023-03-01,1\n2023-03-02,2\n2023-03-05,4\n")
+    polytorch.run(job)
+    Path("days.csv").write_text(Path("days.csv").read_text().replace("2023", "2024"))
+    with pytest.raises(polytorch.InputError, match=r"the origin of the dates was .*2023-03-01"):
+        polytorch.run(job, resume=True)
+
+
 def test_a_runs_own_config_resumes_it_after_later_runs(monkeypatch):
     interrupted_run(monkeypatch)
     polytorch.run("job.yaml", "model.degree=1")

@@ -48,6 +48,9 @@ class Attempt:
             "the number of rows": job.source.span,
             "the list of inputs": [column.name for column in schema.inputs],
             "the list of targets": [column.name for column in schema.targets],
+            "the origin of the dates": [
+                f"{each.origin} ({each.unit}s)" for each in schema.inputs if each.unit
+            ],
             "the number of workers": len(checksums),
             "the device": job.selection.training.data.device.type,
             "the checksum of the data's values": "-".join(f"{each:08x}" for each in checksums),

@@ -46,7 +46,10 @@ class NpyTable(Table):
         return KINDS.get(self.columns[position].dtype.kind)
 
     def sample(self, position: int) -> np.ndarray:
-        return self.columns[position][: self.step] if self.kind(position) else np.empty(0)
+        values, kind = self.columns[position], self.kind(position)
+        parts = (values[start : start + self.step] for start in range(0, self.rows, self.step))
+        filled = (part for part in parts if kind in ("number", None) or not np.isnat(part).all())
+        return next(filled, values[:0]) if kind else np.empty(0)
 
     def source(self, selection: Selection) -> FileSource:
         for position, column in zip(selection.positions, selection.columns, strict=True):

@@ -109,7 +109,8 @@ class ParquetTable(Table):
         cell, kind = self.cells[position], self.kind(position)
         if self.types[position] == "VARCHAR":
             spelling = self.speller.spelling(position, column)
-            return spelling, spelling.sql(cell, self.speller.markers)
+            # A folder's key=0 is a whole number while its file is read alone, and text beside key=0.5.
+            return spelling, spelling.sql(f"{cell}::VARCHAR", self.speller.markers)
         if kind is None:
             raise InputError(
                 f"column {column.name!r} of {self.label} holds {self.types[position]}, not numbers"

@@ -16,7 +16,7 @@ import duckdb
 import numpy as np
 from fsspec.implementations.memory import MemoryFileSystem
 
-from polytorch.data.files.cells import is_number
+from polytorch.data.files.cells import MOMENT, is_number
 from polytorch.data.files.database import fetch, literal
 from polytorch.data.files.layout import Layout
 from polytorch.data.files.records import SPACE, Record, resembles_row, split
@@ -93,6 +93,11 @@ class Parser:
         if len(faults):
             record, index = records[faults[0, 0]], faults[0, 1]
             name, cell = self.selection.columns[index].name, record.cells[self.selection.positions[index]]
+            if not self.speller.samples[self.selection.positions[index]] and MOMENT.fullmatch(cell):
+                raise InputError(
+                    f"{self._place(record.line)}, column {name!r}: dates must start within the first "
+                    "megabyte; remove the rows above that have none, or save the table as Parquet"
+                )
             raise self.spellings[index].complaint(self._place(record.line), name, cell)
         return self._encode(columns, [record.line for record in records])
 
