@@ -43,8 +43,8 @@ def fit(
         degree: the highest total degree, a list with a limit for each input, or "auto".
         sample_weight: (rows,); multiplies each squared residual.
         log: the names of columns to take the logarithm of.
-        model: a module to train in place, from its present weights. It becomes float64, and keeps its
-            scaling if that has been fitted.
+        model: a module to train in place. It becomes float64. If its scaling has been fitted it keeps
+            that and starts from its present weights, and otherwise from zero.
         log_dir: a folder for TensorBoard's events.
         settings: any field of `polytorch.settings.FitSettings`, such as `optimizer`, `validation` or `check`.
     """
@@ -73,7 +73,7 @@ def fit_source(
     """
     with closing(logger), fitting(), torch.no_grad():
         if model is not None:
-            model.double().require_shape(len(source.schema.inputs), len(source.schema.targets))
+            model.double().require_trainable(len(source.schema.inputs), len(source.schema.targets))
         return train(Job.prepare(source, settings, logger), logger, model, exact)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from pydantic_core import to_jsonable_python
+from torch import Tensor
 
 from polytorch import prediction
 from polytorch.analysis.equation import Equation, Expansion, expand, label, term_name
@@ -39,6 +40,8 @@ class Result(Figures, ShownInFull):
     """A fitted model with its figures. It keeps no reference to the data."""
 
     model: Polynomial
+    fitted: Tensor
+    """The model's `stacked_weights` as the fit left them, on the CPU."""
     schema: Schema
     settings: FitSettings
     run: Path | None = None
@@ -50,6 +53,12 @@ class Result(Figures, ShownInFull):
     @property
     def converged(self) -> bool:
         return self.status == "converged"
+
+    @property
+    def changed(self) -> bool:
+        """Whether the model has been trained since the fit, so that the figures no longer describe it."""
+        weights = self.model.stacked_weights().cpu()
+        return weights.shape != self.fitted.shape or not weights.allclose(self.fitted, rtol=1e-6, atol=1e-30)
 
     @property
     def degree(self) -> int:
@@ -192,6 +201,7 @@ class Result(Figures, ShownInFull):
             "degree": self.degree,
             "terms": self.terms,
             "converged": self.converged,
+            "changed": self.changed,
             **figures,
             "inputs": variables,
             "targets": [label(column) for column in self.schema.targets],
@@ -216,7 +226,7 @@ class Result(Figures, ShownInFull):
             for each in (model.stacked_weights(), model.limits, *model.scales)
         )
         if self._cached is None or self._cached.state != state:
-            self._cached = _Derived(state, expand(self.model))
+            self._cached = _Derived(state, expand(model, constant=model.settings.intercept or self.changed))
         return self._cached
 
     @property
@@ -249,8 +259,7 @@ class Result(Figures, ShownInFull):
         if self.evidence is None:
             size = f" for over {AUTO_TERMS:,} terms" if self.terms > AUTO_TERMS else ""
             return f"the covariance was not computed{size}; fit again with inference=True"
-        weights, fitted = self.model.stacked_weights().cpu(), self.evidence.fitted
-        if weights.shape != fitted.shape or not weights.allclose(fitted, rtol=1e-6, atol=1e-30):
+        if self.changed:
             return "the model's weights have changed since the fit; fit again"
         return None
 

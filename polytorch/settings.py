@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from polytorch.errors import InputError
 
@@ -14,6 +14,15 @@ OTHER_NAMES = {"lr": "learning_rate", "alpha": "l2", "deg": "degree", "order": "
     ["w", "weight", "weights", "sample_weights"], "sample_weight"
 )
 
+
+def _no_switch(value: Any) -> Any:
+    """`interactions: true` would count as 1, which allows none."""
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {str(value).lower()}")
+    return value
+
+
+NoSwitch = BeforeValidator(_no_switch)
 Degree = Annotated[int, Field(ge=0, le=MAX_DEGREE)]
 Scaling = Literal["orthonormal", "standard", "none"]
 Missing = Literal["error", "drop"]
@@ -87,7 +96,7 @@ class ModelSettings(Settings):
     """The highest total degree. A list limits each input, and the total to its largest entry."""
     max_degree: Degree | None = None
     """The highest degree that `degree: auto` tries. Any other `degree` overrules it."""
-    interactions: Annotated[int, Field(ge=1)] | None = None
+    interactions: Annotated[int, Field(ge=1), NoSwitch] | None = None
     """The most inputs in one term. 1 gives an additive model."""
     intercept: bool = True
     """False makes the prediction zero where every input is zero."""
@@ -111,7 +120,7 @@ class TrainSettings(Settings):
     """`conjugate` reaches the exact answer with no tuning; `sgd` and `adam` take shuffled mini-batches."""
     loss: Literal["mse", "huber"] = "mse"
     """`huber` limits the pull of outlying targets."""
-    l2: float = Field(default=0.0, ge=0)
+    l2: Annotated[float, NoSwitch] = Field(default=0.0, ge=0)
     """A ridge penalty on the coefficients of the standardised inputs' powers, added to the mean loss."""
     tolerance: float | None = Field(default=None, gt=0)
     """The gap to stop at: 1e-6 for `conjugate`, 0.1 for `sgd` and `adam`."""
@@ -125,7 +134,7 @@ class TrainSettings(Settings):
     """The momentum of `sgd`, and the first-moment decay of `adam`."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """How the step size of `sgd` and `adam` falls over the epochs."""
-    patience: int | None = Field(default=None, ge=1)
+    patience: Annotated[int, Field(ge=1), NoSwitch] | None = None
     """Stop `sgd` and `adam` after this many epochs with no better validation loss, and keep the best."""
     precondition: Literal["auto", "none"] = "auto"
     """`none` descends on the scaled features as they are."""

@@ -124,7 +124,7 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _coefficients(self) -> np.ndarray:
         asked, fitted = self._asked_terms().factors, self.result_.expansion.coefficients
         model = self.result_.model
-        kept = set(model.terms.factors[not model.settings.intercept :])
+        kept = set(model.terms.factors[-len(fitted) :])
         values = np.zeros((len(asked), fitted.shape[1]))
         values[[term in kept for term in asked]] = fitted  # both lists are in the same order
         return values[:, 0] if self.result_.schema.flat else values.T

@@ -19,13 +19,13 @@ from polytorch.data.schema import Schema
 from polytorch.errors import InputError
 from polytorch.figures import Figures
 from polytorch.kernels.basis import Scales
-from polytorch.model.polynomial import Polynomial
+from polytorch.model.polynomial import STATE, Polynomial
 from polytorch.result import Result
 from polytorch.settings import FitSettings
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.safetensors"
-EVIDENCE = "inference."  # begins the names of the tensors that are not the module's
+EVIDENCE = "inference."  # begins the names of the tensors for inference
 
 
 def save(result: Result, path: Path, overwrite: bool = False) -> Path:
@@ -36,7 +36,9 @@ def save(result: Result, path: Path, overwrite: bool = False) -> Path:
             f"{file.parent} is a file; save into a folder, or under a name that ends in .safetensors"
         )
     model = result.model
-    state = model.state_dict() | _evidence_tensors(result.evidence)
+    # The `state_dict` of a pruned or parametrised module would lack the weights that it predicts with.
+    state = {name: getattr(model, name).detach() for name in STATE} | {"fitted": result.fitted}
+    state |= _evidence_tensors(result.evidence)
     tensors = {
         name: values.cpu().clone(memory_format=torch.contiguous_format) for name, values in state.items()
     }
@@ -139,7 +141,7 @@ def _evidence_tensors(evidence: Evidence | None) -> dict[str, Tensor]:
 
 def _restore(saved: dict[str, Any], tensors: dict[str, Tensor], run: Path | None) -> Result:
     model = Polynomial(**saved["model"]).to(tensors["weight"].dtype)
-    model.load_state_dict({name: values for name, values in tensors.items() if not name.startswith(EVIDENCE)})
+    model.load_state_dict({name: tensors[name] for name in STATE})
 
     evidence = None
     parts: dict[str, Any] = {
@@ -155,7 +157,15 @@ def _restore(saved: dict[str, Any], tensors: dict[str, Tensor], run: Path | None
     for name in ("degree_errors", "degree_error_spreads"):  # JSON has no integer keys
         figures[name] = {int(degree): value for degree, value in figures[name].items()}
     settings = FitSettings.parse(saved["settings"])
-    return Result(model=model, schema=schema, settings=settings, run=run, evidence=evidence, **figures)
+    return Result(
+        model=model,
+        fitted=tensors["fitted"],
+        schema=schema,
+        settings=settings,
+        run=run,
+        evidence=evidence,
+        **figures,
+    )
 
 
 def digest(tensors: dict[str, Tensor], text: str) -> str:

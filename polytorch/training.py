@@ -1,7 +1,5 @@
 """From a prepared job to a result: the check, the descent, and the figures."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -38,7 +36,7 @@ def train(
         raise InputError("patience needs held-out rows; set validation, for example to 0.2")
     data = job.selection.training.data
     clock = data.journal.clock
-    started = clock()
+    started, kept_scaling = clock(), model is not None and bool(model.scaled)
     problem = job.problem(model)
     if settings.inference is True:
         refuse_unfactorable(problem.size, problem.size, "inference")
@@ -52,7 +50,7 @@ def train(
             notes.append(reason)
         else:
             exact = solve(job, scaling="orthonormal")
-    if exact is not None:
+    if exact is not None and not problem.robust:
         logger.reference(float(np.mean(np.square(exact.rmse))))
 
     started, rows_before = clock(), data.rows_read
@@ -66,9 +64,7 @@ def train(
         weights = problem.free_part(model.stacked_weights().to(problem.device))
     solution = optimizer(objective, settings, monitor, settings.seed).descend(weights)
     evidence = exact.evidence if exact and exact.model.terms.limits == problem.basis.terms.limits else None
-    if evidence is not None and settings.inference:
-        evidence = replace(evidence, fitted=problem.expand(solution.weights).cpu())
-    else:
+    if evidence is None or not settings.inference:
         evidence = gather_evidence(problem, solution, settings, objective.kernels)
     result = _result(job, model, problem, solution, data.rows_read, seconds + clock() - started)
     result.history, result.notes = monitor.history, result.notes + notes
@@ -85,7 +81,7 @@ def train(
     try:
         logger.finish(result, job.selection.training.survey.sample.rows)
     finally:  # after the model is saved, as a warning may be set to raise
-        warn_about(result, job.coverage)
+        warn_about(result, job.coverage, kept_scaling)
     return result
 
 
@@ -124,6 +120,7 @@ def _result(
         model.set_weights(weights)
     result = Result(
         model=model,
+        fitted=weights.cpu(),
         schema=job.source.schema,
         settings=job.settings,
         status=solution.status,

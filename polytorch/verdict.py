@@ -14,7 +14,8 @@ def notes_on_terms(model: Polynomial, schema: Schema) -> list[str]:
     return [_left_out(model, schema, column) for column in _cut_inputs(model)]
 
 
-def warn_about(result: Result, coverage: Coverage) -> None:
+def warn_about(result: Result, coverage: Coverage, kept_scaling: bool = False) -> None:
+    """`kept_scaling` says that the model came with one, which may be from other data."""
     model = result.model
     # Every power of a 0/1 flag is the flag itself, so nothing is lost with them.
     cut = [
@@ -32,14 +33,15 @@ def warn_about(result: Result, coverage: Coverage) -> None:
             )
         warn(
             f"the data have rank {result.rank} of {terms} terms, so the rest are undetermined: "
-            f"{'; '.join(causes)}. Predictions are still the least-squares ones",
+            + "; ".join(causes)
+            + ". Predictions are still the least-squares ones" * result.converged,
             RankWarning,
         )
-    if (problem := _shortfall(result)) is not None:
+    if (problem := _shortfall(result, kept_scaling)) is not None:
         warn(problem, ConvergenceWarning)
 
 
-def _shortfall(result: Result) -> str | None:
+def _shortfall(result: Result, kept_scaling: bool) -> str | None:
     settings = result.settings
     tolerance = settings.target_gap
     if result.status == "precision-limited":
@@ -49,6 +51,8 @@ def _shortfall(result: Result) -> str | None:
             advice = f"raise tolerance to {5 * LEAST_GAP:g} or more"
         elif settings.scaling != "orthonormal":
             advice = "use scaling: orthonormal"
+        elif kept_scaling:
+            advice = "the model's scaling may not suit these data, so call fit_scaling on them first"
         else:
             advice = "lower degree, or remove or transform extreme rows and nearly dependent inputs"
             advice += ", even out any weights, or try closed_form" * (settings.loss == "huber")

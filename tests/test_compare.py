@@ -235,3 +235,12 @@ def test_only_errors_on_the_same_targets_and_rows_are_ranked(sweep, stars):
     text = str(compare(sweep, data={"path": "rows.csv", "inputs": "x", "target": "y", "validation": 0.3}))
     assert len(re.findall(r"\*\d", text)) == stars
     assert ("lowest" in text, "same targets" in text) == (stars > 0, stars > 1)
+
+
+def test_an_override_pins_a_key_that_is_swept_in_a_group():
+    sweep = {"train": [{"optimizer": "sgd", "epochs": 2}, {"optimizer": "adam", "epochs": 3}]}
+    trials = load_sweep({"data": {"synthetic": {}}, "sweep": sweep}, ["train.epochs=50"]).trials
+    assert [(each.config.train.optimizer, each.config.train.epochs) for each in trials] == [
+        ("sgd", 50),
+        ("adam", 50),
+    ]

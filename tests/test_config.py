@@ -62,6 +62,8 @@ def test_files_saved_on_windows(read, encoding):
         (SINE + "model:\n\tdegree: 3", "line 4: YAML allows no tab"),
         (SINE + "model: {degree: 3", "line 3"),
         ("seed:\xa01\n" + SINE, "no-break spaces"),
+        (SINE + "model: {interactions: true}", "model.interactions: should be a number, not true"),
+        (SINE + "train: {l2: true}", "train.l2: should be a number, not true"),
         (SINE + "train: {patience: 3}", "patience applies to sgd and adam"),
         (SINE + "sweep: {seed: [1]}", "polytorch compare"),
         (SINE + "name: !!python/name:os.getcwd", "line 3"),

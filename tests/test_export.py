@@ -128,6 +128,7 @@ def test_latex():
         r"\end{align*}",
     ]
     assert r"y &= 1 \, (x - 1700000050)^{2}" in fitted("timestamps")[0].export("latex")
+    assert r"(x - 1.70005 \times 10^{18})" in polytorch.fit(1.70005e18 + 1e13 * x, x**2, 2).export("latex")
     assert r"\ln(x_{1})^{2}" in fitted("logarithms")[0].export("latex")
 
 

@@ -75,6 +75,26 @@ def test_early_stopping_keeps_the_best_epoch():
     assert result.validation_rmse**2 == pytest.approx(min(losses))
 
 
+def test_patience_keeps_the_best_epoch_when_a_later_one_converges():
+    random = np.random.default_rng(4)
+    x = random.uniform(-1, 1, 60)
+    y = np.sin(3 * x) + 0.3 * random.normal(size=60)
+    result = polytorch.fit(x, y, degree=12, optimizer="adam", validation=0.5, patience=50, epochs=300)
+    epochs = [step for step in result.history if step["gap_estimate"] is not None]
+    assert epochs[-1]["gap_estimate"] <= 0.1
+    assert result.status == "stopped early"
+    assert result.validation_rmse**2 == pytest.approx(min(step["validation_loss"] for step in epochs))
+
+
+@pytest.mark.parametrize("optimizer", ["conjugate", "sgd"])
+@pytest.mark.filterwarnings("ignore::polytorch.ConvergenceWarning")
+def test_both_learning_curves_are_of_hubers_loss(optimizer):
+    x, y = problems.make(problems.uniform, 0, 6_000, 1)
+    y[::30] += 30
+    last = polytorch.fit(x, y, degree=5, loss="huber", validation=0.5, optimizer=optimizer).history[-1]
+    assert last["validation_loss"] == pytest.approx(last["loss"], rel=0.4)
+
+
 @each_optimizer
 def test_divergence_stops_at_once_and_names_the_setting(optimizer):
     x, y = problems.make(problems.uniform, 4, 5_000, 2)

@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import prune
+from torch.optim import swa_utils
 from torch.testing import assert_close
 
 import polytorch
@@ -183,3 +185,74 @@ def test_a_fits_module_works_on_logarithms_and_counts_of_time():
     x = pd.DataFrame({"day": pd.date_range("2024-03-01", periods=8), "side": sides.numpy()})
     result = polytorch.fit(x, sides**2 * days.exp(), 1, log=["side", "y"])
     assert_close(result.model(torch.stack([days, sides.log()], 1)).exp(), torch.tensor(result.predict(x)))
+
+
+@pytest.mark.filterwarnings("ignore:No complete tensor")  # torch says so of any empty buffer
+def test_an_exported_program_can_be_saved(data, tmp_path):
+    x = data[0][:, :1].contiguous()
+    model = polytorch.fit(x, data[1], degree=3).model
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
+    assert_close(torch.export.load(tmp_path / "model.pt2").module()(x), model(x))
+
+
+def test_a_state_of_other_terms_is_refused_and_changes_nothing():
+    x, y = map(torch.tensor, problems.make(problems.uniform, 0, 200, 3))
+    model = polytorch.fit(x, y, degree=2).model
+    before = model(x)
+    for other in ({"degree": 3}, {"degree": 3, "interactions": 1}, {"degree": 2, "interactions": 1}):
+        with pytest.raises(RuntimeError, match="size mismatch"):
+            model.load_state_dict(polytorch.fit(2 * x, y, **other).model.state_dict())
+    model.load_state_dict(model.state_dict(keep_vars=True))
+    model.load_state_dict({name: each for name, each in model.state_dict().items() if name != "bias"}, False)
+    assert torch.equal(model(x), before)
+
+
+def test_a_state_loads_in_inference_mode_and_onto_the_meta_device(data, trained):
+    x = data[0].clone().requires_grad_()
+    with torch.device("meta"):
+        assigned = Polynomial(2, 3)
+    assigned.load_state_dict(trained.state_dict(), assign=True)
+    loaded = Polynomial(2, 3)
+    with torch.inference_mode():
+        loaded.load_state_dict(trained.state_dict())
+    for model in (assigned, loaded):
+        model(x).sum().backward()
+        assert_close(model(x), trained(x))
+
+
+@pytest.mark.parametrize("averaging", [None, swa_utils.get_ema_multi_avg_fn(0.9)])
+def test_buffers_survive_averaging_and_casts(averaging, data, trained):
+    averaged = swa_utils.AveragedModel(trained, multi_avg_fn=averaging, use_buffers=True)
+    for _ in range(20):
+        averaged.update_parameters(trained)
+    x, fresh = data[0].clone().requires_grad_(), Polynomial(2, 3)
+    fresh.load_state_dict(averaged.module.state_dict())
+    for model in (averaged, fresh, copy.deepcopy(trained).type(torch.float32)):
+        assert_close(model(x), trained(x), rtol=1e-6, atol=0)
+
+
+def test_a_pruned_module_is_saved_as_it_predicts_and_is_not_fitted(data, tmp_path):
+    result = polytorch.fit(*data, degree=3)
+    prune.l1_unstructured(result.model, "weight", 2)
+    assert torch.equal(polytorch.load(result.save(tmp_path)).predict(data[0]), result.predict(data[0]))
+    with pytest.raises(InputError, match="pruned or parametrised"):
+        polytorch.fit(*data, model=result.model)
+
+
+def test_further_training_shows_in_the_equation_and_hides_the_figures(tmp_path):
+    x = torch.linspace(0, 2, 50).double()
+    result = polytorch.fit(x, x**2, degree=2, intercept=False)
+    assert "RMSE" in str(result)
+    assert not result.changed
+    result.model.bias.data += 3 / result.model.target_scale
+    for each in (result, polytorch.load(result.save(tmp_path))):
+        assert each.equation() == "y = 3 + 1*x^2"
+        assert "RMSE" not in str(each)
+        assert each.to_dict()["changed"]
+
+
+def test_a_scaling_from_other_data_is_named_as_the_cause():
+    x = torch.linspace(0, 1, 1_000).double()
+    model = polytorch.fit(x, x.sin(), degree=9).model
+    with pytest.warns(polytorch.RankWarning), pytest.warns(polytorch.ConvergenceWarning, match="fit_scaling"):
+        polytorch.fit(x + 100, x.sin(), model=model)

@@ -1,5 +1,6 @@
 """A model as coefficients of plain powers, and as an equation that people can read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,12 +35,12 @@ class Expansion:
         return np.where(np.isnan(sizes), np.inf, sizes)
 
 
-def expand(model: Polynomial, origin: Array | None = None) -> Expansion:
-    """Around zero unless told otherwise. With no intercept, that has no constant term."""
+def expand(model: Polynomial, origin: Array | None = None, constant: bool = True) -> Expansion:
+    """Around zero unless told otherwise. Without `constant`, that term is taken to be zero."""
     origin = np.zeros(model.inputs) if origin is None else origin
     weights = model.stacked_weights().cpu().numpy()
     coefficients = exact_coefficients(model.basis(CPU), weights, origin, np.ones(model.inputs))
-    first = int(not model.settings.intercept and not origin.any())
+    first = int(not constant)
     return Expansion(model.terms.powers[first:], coefficients[first:], origin)
 
 
@@ -85,10 +86,10 @@ class Equation:
         ]
         return shown or [("+0", np.zeros(len(expansion.origin), np.int8))]
 
-    def shifted(self, names: list[str]) -> list[str]:
-        """The variables, given the inputs' names."""
+    def shifted(self, names: list[str], spell: Callable[[str], str] = str) -> list[str]:
+        """The variables, given the inputs' names and how to set a number."""
         return [
-            f"({name} {'-' if origin > 0 else '+'} {abs(origin):.15g})" if origin else name
+            f"({name} {'-' if origin > 0 else '+'} {spell(f'{abs(origin):.15g}')})" if origin else name
             for name, origin in zip(names, self.expansion.origin, strict=True)
         ]
 

@@ -32,7 +32,6 @@ class Evidence:
 
     scales: Scales  # the check's, if the factor was, so not always the model's
     weights: Tensor  # (terms, targets): the optimum in that basis
-    fitted: Tensor  # (terms, targets): the model's own weights, to notice further training
     root: Tensor  # (terms, rank)
     norms: Tensor  # (terms, 1): of the columns of A; zero for the weight that "no intercept" fixes
     probes: Tensor  # (terms, any): random weights, huge in every direction that the data leave open
@@ -84,7 +83,6 @@ def gather_evidence(
     root, weights = problem.expand(root).cpu(), problem.expand(solution.weights).cpu()
     return Evidence(
         problem.basis.scales.to(CPU),
-        weights,
         weights,
         root,
         _norms(problem, factor).cpu(),

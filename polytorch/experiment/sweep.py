@@ -112,9 +112,17 @@ def _read(source: ConfigSource, overrides: Iterable[str]) -> dict[str, Any]:
             sweep |= _lists({key.removeprefix("sweep."): value})
         else:
             values = changed(values, key, value)
+            sweep = {name: [_without(key, name, each) for each in choices] for name, choices in sweep.items()}
     if not sweep:
         raise InputError("there is nothing to compare; add a section such as `sweep: {model.degree: [1, 3]}`")
     return _relocated(values, absolute) | {"sweep": _relocated(sweep, absolute)}
+
+
+def _without(key: str, section: str, choice: Any) -> Any:
+    """A choice may be a group of keys within a section."""
+    if not isinstance(choice, Mapping) or not key.startswith(f"{section}."):
+        return choice
+    return {name: value for name, value in flattened(choice).items() if f"{section}.{name}" != key}
 
 
 def _lists(sweep: Mapping[str, Any]) -> dict[str, list[Any]]:

@@ -1,5 +1,6 @@
 """The torch module."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from polytorch.data.dataset import Dataset
 from polytorch.data.selection import select_rows
 from polytorch.data.strays import cover
 from polytorch.errors import InputError
-from polytorch.host import CPU, Array
+from polytorch.host import CPU, Array, to_device
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis, Scales, features
 from polytorch.kernels.terms import Terms, plan_terms
@@ -21,6 +22,9 @@ from polytorch.model.planning import asked_limits, fit_basis
 from polytorch.model.scaling import power_scales
 from polytorch.settings import ModelSettings, Scaling
 from polytorch.threads import calculating
+
+BUFFERS = (*Scales._fields, "limits", "scaled")
+STATE = ("weight", "bias", *BUFFERS)
 
 
 def _shapes(terms: Terms, targets: int) -> tuple[tuple[int, ...], ...]:
@@ -45,11 +49,11 @@ class Polynomial(nn.Module):
     weight: nn.Parameter
     bias: nn.Parameter
     terms: Terms
+    _stages: Tensor  # no buffer, as tools that average or cast buffers would spoil its whole numbers
     _sizes: tuple[int, ...]
     center: Tensor
-    limits: Tensor
+    limits: Tensor  # float64 for the same reason, like `scaled`
     scaled: Tensor
-    stages: Tensor
     target_center: Tensor
     target_scale: Tensor
 
@@ -93,7 +97,7 @@ class Polynomial(nn.Module):
         If `y` is (rows,), the module's output is too, so a loss never broadcasts to (rows, rows).
         """
         source = as_source(x, y, sample_weight)
-        self.require_shape(len(source.schema.inputs), len(source.schema.targets))
+        self.require_trainable(len(source.schema.inputs), len(source.schema.targets))
         kernels = choose_kernels(source.device, source.span, self.inputs)
         part = select_rows(Dataset.of(source, source.device), kernels).training
         self.install(
@@ -117,7 +121,7 @@ class Polynomial(nn.Module):
         if are_plain_values(rows, (weight, self.bias), scales):
             y = predictions(Basis(self.terms, scales), rows, weight, self.bias)
         else:
-            design = features(rows, scales, self.stages, self._sizes, weight.dtype)
+            design = features(rows, scales, self._stages.to(rows.device), self._sizes, weight.dtype)
             scaled = nn.functional.linear(design[1:].T, weight, self.bias)
             y = torch.addcmul(scales.target_center, scaled, scales.target_scale)
         if y.shape != (shape := x.shape[:-1] + self.target_center.shape):
@@ -141,7 +145,11 @@ class Polynomial(nn.Module):
         self.bias.detach().copy_(stacked[0])
         self.weight.detach().copy_(stacked[1:].T)
 
-    def require_shape(self, inputs: int, targets: int) -> None:
+    def require_trainable(self, inputs: int, targets: int) -> None:
+        if not all(isinstance(each, nn.Parameter) for each in (self.weight, self.bias)):
+            raise InputError(
+                "the model is pruned or parametrised; remove that first, or train it in your own loop"
+            )
         if (inputs, targets) != (self.inputs, self.targets):
             raise InputError(
                 f"the model has {self.inputs} inputs and {self.targets} targets, but the data have "
@@ -165,34 +173,54 @@ class Polynomial(nn.Module):
         self._parameters.update(weight=nn.Parameter(weight), bias=nn.Parameter(bias))
 
     def _hold(self, terms: Terms, scales: Scales, flat: bool, scaled: bool) -> None:
-        vars(self).update(terms=terms, _sizes=terms.stages[1])
         buffers, device = scales._asdict(), self.weight.device
-        for name, values in (("limits", terms.limits), ("scaled", scaled), ("stages", terms.stages[0])):
-            buffers[name] = torch.from_numpy(np.array(values))
+        if not scales.mixing.numel():  # `torch.export` cannot save an empty tensor that came from NumPy
+            buffers["mixing"] = scales.mixing.new_empty(0, 0)
+        for name, values in (("limits", terms.limits), ("scaled", scaled)):
+            buffers[name] = torch.from_numpy(np.array(values, np.float64))
         if flat:
             buffers["target_center"] = scales.target_center[0]
         if not device == scales.center.device == CPU:
             buffers = {name: values.to(device) for name, values in buffers.items()}
         self._buffers.update(buffers)
-        self._non_persistent_buffers_set.add("stages")
+        self._take_terms(terms)
+
+    def _take_terms(self, terms: Terms) -> None:
+        stages, sizes = terms.stages
+        device = self.center.device if self.center.is_cuda else CPU
+        vars(self).update(terms=terms, _stages=to_device(stages, device), _sizes=sizes)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        exact = {name: getattr(self, name) for name in Scales._fields}
+        exact = {name: getattr(self, name) for name in BUFFERS}
         super()._apply(fn, recurse)
         for name, values in exact.items():
             if (moved := getattr(self, name)).dtype != torch.float64:
                 setattr(self, name, values.to(moved.device))
+        self._take_terms(self.terms)
         return self
 
-    def _load_from_state_dict(
-        self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        # Fitting the scaling changes shapes, so take on the saved ones first.
-        saved = [state_dict.get(prefix + name) for name in ("limits", *Scales._fields)]
-        if all(values is not None for values in saved) and len(state_dict[prefix + "limits"]) == self.inputs:
-            limits, *numbers = [state_dict[prefix + name] for name in ("limits", *Scales._fields)]
-            scales = Scales(*(values.clone() for values in numbers))
-            flat = scales.target_center.dim() == 0
-            terms = plan_terms(tuple(limits.tolist()), self.degree, self.settings.interactions)
-            self.install(terms, scales._replace(target_center=scales.target_center.reshape(-1)), flat)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        saved = {name: state_dict.get(prefix + name) for name in STATE}
+        if all(saved[name] is not None for name in BUFFERS) and not self._take_shapes(saved):
+            errors = args[-1]
+            errors.append(f"size mismatch: the state of {prefix or 'the model'} has other terms or targets")
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *args)
+
+    @torch.inference_mode(False)
+    def _take_shapes(self, saved: Mapping[str, Any]) -> bool:
+        """Fitting the scaling changes shapes. Saved ones that cannot be this model's change nothing."""
+        limits, asked = tuple(map(int, saved["limits"].tolist())), asked_limits(self.settings, self.inputs)
+        if len(limits) != self.inputs or any(map(operator.gt, limits, asked)):
+            return False
+        terms = plan_terms(limits, self.degree, self.settings.interactions)
+        shape, _ = _shapes(terms, self.targets)
+        if saved["weight"] is not None and saved["weight"].shape != shape:
+            return False
+        if self.weight.shape != shape:
+            self.weight.data, self.weight.grad = self.weight.new_zeros(shape), None
+        for name in BUFFERS:
+            if (values := getattr(self, name)).shape != saved[name].shape:
+                setattr(self, name, values.new_empty(saved[name].shape))
+        self._take_terms(terms)
+        return True

@@ -36,6 +36,8 @@ def describe(result: "Result") -> str:
         facts["gap"] = (
             f"{result.gap:.1e} from the closed form, which took {result.check_seconds:.3g} s ({method})"
         )
+    if result.changed:
+        facts = {"model": facts["model"], "fit": "the weights have changed since, so its figures do not hold"}
     if result.schema.unused:
         facts["unused"] = f"{listed(result.schema.unused)} (by default, `inputs` are the columns of numbers)"
     if result.run is not None:

@@ -21,6 +21,7 @@ Curves = dict[str, tuple[str, str]]  # from a key of `Step` to its name and colo
 CLOCKS: dict[Clock, str] = {"passes": "passes over the rows", "seconds": "seconds of descent"}
 LOSSES: Curves = {"loss": ("training", BLUE), "validation_loss": ("validation", ORANGE)}
 GAPS: Curves = {"gap": ("measured", GREEN), "gap_estimate": ("estimated bound", GREY)}
+LOSS_NAMES = {"mse": "mean squared error", "huber": "Huber's loss"}
 MARKED_STEPS = 40
 QUARTILE = 0.6745  # of the standard normal distribution
 
@@ -33,10 +34,10 @@ def residual_rows(scene: Scene) -> list[Row]:
     ]
 
 
-def learning_rows(history: list[Step]) -> list[Row]:
+def learning_rows(history: list[Step], loss: str) -> list[Row]:
     return [
         Row([partial(_learning, history, curves, name, clock) for clock in CLOCKS], 2.7)
-        for name, curves in (("mean squared error", LOSSES), ("gap to the optimum", GAPS))
+        for name, curves in ((LOSS_NAMES[loss], LOSSES), ("gap to the optimum", GAPS))
         if any(len(series(history, "passes", key)[0]) for key in curves)
     ]
 

@@ -49,7 +49,7 @@ def _sections(scene: Scene) -> dict[str, tuple[str, list[Row], list[str]]]:
         "residuals": (f"Residuals at degree {result.degree}", residual_rows(scene), scene.notes()),
         "learning": (
             f"Learning curves of {result.method}: {result.status}",
-            learning_rows(result.history),
+            learning_rows(result.history, result.settings.loss),
             [],
         ),
         "degrees": (
@@ -63,7 +63,7 @@ def _sections(scene: Scene) -> dict[str, tuple[str, list[Row], list[str]]]:
 
 def _headline(result: "Result") -> str:
     title = f"Degree {result.degree} on {result.rows:,} rows"
-    if isinstance(result.rmse, list) or isinstance(result.r2, list):
+    if isinstance(result.rmse, list) or isinstance(result.r2, list) or result.changed:
         return title
     title += ", in logarithms" * result.schema.targets[0].log
     title += f": RMSE {number(result.rmse, 4)}, R² {result.r2:.4f}"

@@ -30,7 +30,6 @@ BLOWN_UP = 1e6  # times the first loss
 
 class _Best(NamedTuple):
     epoch: int
-    validation_loss: float
     weights: Tensor
     loss: Tensor
     reading: Reading
@@ -99,19 +98,20 @@ class MiniBatch:
             reading = gauge.read(nimble(weights), slope, self._dtype)
             self._record(weights, loss, problem.survey.rows, self._learning_rate(), reading.gap, self._step)
 
-            validation_loss = self._monitor.history[-1]["validation_loss"] or 0.0
-            latest = _Best(epoch, validation_loss, weights, loss, reading)
-            if reading.gap <= settings.target_gap:
-                self._best = latest
-                break
-            if self._best is None or not settings.patience or validation_loss < self._best.validation_loss:
-                self._best = latest
-            elif epoch - self._best.epoch >= settings.patience:
-                stop = "stopped early"
+            if self._best is None or not settings.patience or self._improves_on(self._best):
+                self._best = _Best(epoch, weights, loss, reading)
+            waited = epoch - self._best.epoch
+            if reading.gap <= settings.target_gap or waited == settings.patience:
+                stop = "stopped early"  # unless the best epoch is within the tolerance
                 break
         best = self._best
         assert best is not None
         return gauge.conclude(best.weights, best.loss, best.reading, stop, settings.optimizer)
+
+    def _improves_on(self, best: _Best) -> bool:
+        """The best epoch is measured again, as Huber's threshold may have moved since."""
+        now, then = self._monitor.history[-1]["validation_loss"], self._monitor.validation_loss(best.weights)
+        return now is not None and then is not None and now < then
 
     def _batches(self, seed: tuple[int, int], start: Bookmark | None) -> Iterator[Rows]:
         """The first worker's part of one epoch. Only its last batch may be short."""

@@ -102,8 +102,7 @@ class Monitor:
         if self._validation is None:
             return None
         rows = self._validation.survey.sample.rows
-        residual = self._objective.predict(rows.x, weights) - self._problem.basis.scaled_targets(rows.y)
-        return float(_lengths(residual, rows.weights() / rows.weights().sum()) ** 2 @ self._units)
+        return float(as_array(self._objective.mean_loss(rows, weights)) @ self._units)
 
     def _sampled_gap(self, weights: Nimble) -> float | None:
         if self._watched is None:

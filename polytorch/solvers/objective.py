@@ -85,6 +85,10 @@ class Objective:
         """The summed squared residuals, whatever the loss. One pass."""
         return _sums(self.problem, self.kernels, self._model(weights), torch.float64, None)[-1]
 
+    def mean_loss(self, rows: Rows, weights: Nimble) -> Tensor:
+        """(targets,), on any rows."""
+        return self.kernels.gradient(rows, self._model(weights), huber=self.huber)[-1] / rows.weights().sum()
+
     def on_sample(self, rows: Rows, weights: Nimble, dtype: torch.dtype = torch.float64) -> Slope:
         """The slope of the squared loss, from weighted rows that stand for all."""
         self._count(rows)

@@ -22,7 +22,7 @@ ESCAPES = str.maketrans(
 def latex(equation: Equation, schema: Schema) -> str:
     """An `align*` environment, which needs the package amsmath."""
     equation.require_faithful()
-    variables = equation.shifted([_symbol(column) for column in schema.inputs])
+    variables = equation.shifted([_symbol(column) for column in schema.inputs], _number)
     lines = []
     for target, column in enumerate(schema.targets):
         parts = [_term(number, powers, variables) for number, powers in equation.terms(target)]
@@ -38,10 +38,14 @@ def latex(equation: Equation, schema: Schema) -> str:
 
 
 def _term(number: str, powers: np.ndarray, variables: list[str]) -> str:
-    digits, _, exponent = number[1:].partition("e")
-    factors = [digits + (rf" \times 10^{{{int(exponent)}}}" if exponent else "")]
+    factors = [_number(number[1:])]
     factors += [variables[at] + (f"^{{{powers[at]}}}" * int(powers[at] > 1)) for at in np.flatnonzero(powers)]
     return f"{number[0]} " + r" \, ".join(factors)
+
+
+def _number(text: str) -> str:
+    digits, _, exponent = text.partition("e")
+    return digits + (rf" \times 10^{{{int(exponent)}}}" if exponent else "")
 
 
 def _symbol(column: Column) -> str:

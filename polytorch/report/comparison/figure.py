@@ -103,7 +103,7 @@ def _learning(curves: Curves, key: str, clock: Clock, axes: Axes) -> None:
     if max(ends) <= 8 * min(ends) or not scale_to_suit(axes.xaxis, times, ratio=1):
         axes.set_xlim(left=0)
     name_axis(axes.xaxis, CLOCKS[clock])
-    name_axis(axes.yaxis, "gap to the optimum" if key == "gap" else "mean squared error")
+    name_axis(axes.yaxis, "gap to the optimum" if key == "gap" else "loss")
 
 
 def _notes(entries: list[Entry], keys: list[str]) -> list[str]:
