@@ -97,14 +97,12 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _inputs(self, X: Any, y: Any = "no_validation", reset: bool = False) -> Frame | np.ndarray:
         """scikit-learn checks the shape and the names. The columns keep their types for polytorch."""
         frame = as_frame(X)
-        if frame is not None and not frame.flat:
-            validate_data(self, X, y, reset=reset, skip_check_array=True)
-            return frame
-        array = self._array(X, "X")
+        rows = self._array(X, "X") if frame is None or frame.flat else frame
         validate_data(self, X, y, reset=reset, skip_check_array=True)
-        if reset and hasattr(self, "feature_names_in_"):  # a table of another library, such as Arrow
-            return replace(array_frame(array, flat=False), names=list(self.feature_names_in_))
-        return array
+        names = list(self.feature_names_in_) if reset and hasattr(self, "feature_names_in_") else None
+        if isinstance(rows, Frame):  # to scikit-learn, columns go by position, and only strings are names
+            return replace(rows, names=names, numbered=False)
+        return rows if names is None else replace(array_frame(rows, flat=False), names=names)
 
     def _array(self, data: Any, name: str) -> np.ndarray:
         array = check_array(

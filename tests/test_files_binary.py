@@ -128,6 +128,16 @@ def test_dates_that_start_late(tmp_path, monkeypatch):
         open_path(tmp_path / "a.csv", inputs="x")
 
 
+def test_each_part_is_read_by_its_own_types(tmp_path):
+    for part, x in enumerate([["1,5", "2,25"], [4.625, -99.9], np.float32([0.5, -99.9])]):
+        frame = pl.DataFrame({"x": x, "y": [1, 1], "unused": pl.Series([1, 1], dtype=pl.Int128)})
+        frame.write_parquet(tmp_path / f"{part}.parquet")
+    found = values(open_path(tmp_path, inputs="x", missing_values=-99.9))[:, 0]
+    np.testing.assert_equal(found, [1.5, 2.25, 4.625, np.nan, 0.5, np.nan])
+    with pytest.raises(InputError, match="`footer` leaves out rows of text"):
+        open_path(tmp_path, footer=1)
+
+
 def test_a_marker_matches_float32(tmp_path):
     pl.DataFrame({"x": np.float32([-99.9, 2]), "y": [1, 2]}).write_parquet(path := tmp_path / "a.parquet")
     np.testing.assert_equal(values(open_path(path, missing_values=-99.9)), [[np.nan, 1], [2, 2]])
@@ -140,7 +150,10 @@ def test_durations_keep_their_unit(tmp_path):
         source = open_path(path)
         assert source.schema.inputs[0].unit == "day"
         assert values(source)[:, 0].tolist() == [0, 1, 5]
-    with pytest.raises(InputError, match="'x' in different units"):
+    days.assign(x=np.nan).to_parquet(tmp_path / "empty.parquet")
+    np.testing.assert_equal(values(open_path(tmp_path))[:, 0], [np.nan] * 3 + [0, 1, 5] * 4)
+    days.assign(x=4).to_parquet(tmp_path / "whole.parquet")
+    with pytest.raises(InputError, match="'x' holds numbers"):
         open_path(tmp_path)
     days.assign(x=pd.period_range("2020-01", periods=3, freq="M")).to_parquet(path)
     with pytest.raises(InputError, match=r"'x' .* holds pandas' periods"):

@@ -80,6 +80,9 @@ def test_totals_below_the_header(total, save):
         "n,x,y\n" + SQUARES.replace("r12", "Sumatra"),
         "n,x,y\n" + SQUARES.replace("r", "Mean "),
         "n,x,y\n" + SQUARES.replace("r12", "Std 5"),
+        "n,x,y\n" + SQUARES.replace("r12", "Max"),
+        "n,x,y\n" + SQUARES.replace("r10", "Max").replace("r1,", "Median income,"),
+        "n,x,y\n" + SQUARES.replace("r5", "paid in total"),
         "n,x,y\n" + SQUARES.replace("r2", "Total cholesterol"),
         "n,x,y\n" + re.sub(r"r\d+", "Rain total", SQUARES),
         "n,x,y,note\n" + SQUARES.replace("\n", ",\n").replace("81,", "81,not in the total"),
@@ -299,16 +302,29 @@ def test_logarithms_do_not_hide_totals(save):
         open_path(save("n,x,y\n" + SQUARES + ",78,650\n"), log="y")
 
 
-@pytest.mark.parametrize("label", ["Subtotal", "North Total", "TOTAL:", "Sub-total north"])
-@pytest.mark.parametrize("repeats", [1, 40])
+@pytest.mark.parametrize("label", ["Subtotal", "North Total", "TOTAL:", "Total (North)"])
+@pytest.mark.parametrize("repeats", [2, 40])
 @pytest.mark.usefixtures("small_blocks")
 def test_totals_among_the_rows(label, repeats, save):
-    group = f"{SQUARES * repeats}{label},78,650\n"
-    path = save(f"n,x,y\n{group}{group}Grand Total,156,1300\n")
-    with pytest.raises(InputError, match=f"line {12 * repeats + 2} .*`totals`"):
+    path = save("n,x,y\n" + f"{SQUARES}{label},78,650\n" * repeats + "Grand Total,156,1300\n")
+    with pytest.raises(InputError, match=r"line 14 .*`totals`"):
+        open_path(path, footer=1)
+    assert values(open_path(path, totals=True)).tolist() == ROWS * repeats
+    assert open_path(path, totals=False).span == len(inputs(path, "x", totals=True)) == 13 * repeats + 1
+
+
+def test_totals_above_their_rows_and_beside_a_usual_word(save):
+    group = re.sub(r"r\d+", "Rain total,", f"r0North total,78,650\n{SQUARES}")
+    path = save("what,where,x,y\n" + group * 3)
+    with pytest.raises(InputError, match=r"line 2 .*`totals`"):
         open_path(path)
-    assert values(open_path(path, totals=True)).tolist() == ROWS * 2 * repeats
-    assert open_path(path, totals=False).span == len(inputs(path, "x", totals=True)) == 24 * repeats + 3
+    assert values(open_path(path, totals=True)).tolist() == ROWS * 3
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_series_that_doubles_has_no_total(order, save):
+    assert open_path(save("x,y\n" + "".join(f"{2**n},{3 * 2**n}\n" for n in range(24)[::order]))).span == 24
+    assert open_path(save("x,y\n" + "".join(f"{2000 + n},{2**n}\n" for n in range(12)[::order]))).span == 12
 
 
 def test_a_footer_is_not_advised_where_it_would_take_rows(save):
@@ -322,7 +338,7 @@ def test_a_footer_is_not_advised_where_it_would_take_rows(save):
 def test_the_order_of_day_and_month_may_matter_only_deep_in_a_large_file(save):
     moments = pd.date_range("2024-01-01", periods=600, freq="5min")
     path = save("x,y\n" + "".join(moments.strftime("%m/%d/%Y %H:%M,1\n")))
-    with pytest.raises(InputError, match=r"line 290 .*'01/02/2024 00:00' can be read in two ways.*%m/%d/%Y"):
+    with pytest.raises(InputError, match=r"line 290 .*differ on '01/02/2024 00:00'.*%m/%d/%Y"):
         open_path(path)
     assert values(open_path(path, date_format="%m/%d/%Y"))[-1, 0] == 599 * 300
     assert open_path(save("x,y\n" + "".join(moments[:288].strftime("%m/%d/%Y %H:%M,1\n")))).span == 288
@@ -331,7 +347,7 @@ def test_the_order_of_day_and_month_may_matter_only_deep_in_a_large_file(save):
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize(
     ("first", "later", "mark"),
-    [("7;1", "1.025;1", ","), ("920,1", "1.025,1", ","), ("7,1", '"1,025",1', ".")],
+    [("7;1", "1.025;1", ","), ("40,1", "1.025,1", ","), ("7,1", '"1,025",1', ".")],
 )
 def test_thousands_may_start_only_deep_in_a_large_file(first, later, mark, save):
     path = save("\n".join([f"x{first[-2]}y", *[first] * 500, *[later] * 500]))
@@ -349,6 +365,8 @@ def test_a_date_format_leaves_amounts_alone(save):
     rows = "".join(f"2020{month:02},{20_000 + month},{199_901 + 7 * month},1\n" for month in range(1, 13))
     schema = open_path(save("t,a,b,y\n" + rows), date_format="%Y%m", inputs=["t", "a", "b"]).schema
     assert [column.origin for column in schema.inputs] == ["2020-01-01", None, None]
+    with pytest.raises(InputError, match="fits no column"):
+        open_path(save("t,y\n20241,1\n20249,2\n202410,3\n"), date_format="%Y%m")
     with pytest.raises(InputError, match=r"several columns.*2020 and 1550"):
         open_path(save("t,a,y\n2020,1550,1\n2021,1950,2\n"), date_format="%Y")
 

@@ -118,3 +118,10 @@ def test_selection_passes_over_a_constant_column():
     with pytest.warns(RankWarning):
         selector = RFE(PolynomialRegressor(1), n_features_to_select=1).fit(np.c_[np.ones(200), X], X @ [5, 1])
     assert selector.ranking_.tolist() == [3, 1, 2]
+
+
+def test_labels_that_are_not_strings_go_by_position():
+    x = np.random.default_rng(0).normal(size=(50, 3))
+    labelled, y = pd.DataFrame(x, columns=[2, 0, 1]), x[:, 0] + 5 * x[:, 2] ** 2
+    for first, second in ((labelled, pd.DataFrame(x)), (pd.DataFrame(x), labelled)):
+        assert PolynomialRegressor().fit(first, y).score(second, y) == pytest.approx(1)

@@ -88,10 +88,8 @@ def search_degrees(
         # Far rows stay in training: without them the highest degree would swing wildly just there.
         central = problem.coverage.distances(rows.x, problem.coverage.width) <= CENTRAL
         rows = rows.where(central) if central.any() else rows
-        if (
-            problem.robust
-            or (projected := _projected(_Without(problem, kernels, rows), ends, random)) is None
-        ):
+        projected = None if problem.robust else _projected(_Without(problem, kernels, rows), ends, random)
+        if projected is None:
             each = (problem_at(degree) for degree in range(fixed, fixed + len(ends)))
             sizes = torch.stack(
                 [_Without(one, backend(one.basis), rows).absolute_errors(random) for one in each]

@@ -165,7 +165,9 @@ def _typed(values: np.ndarray, name: str, start: int) -> np.ndarray:
     for row, value in enumerate(plain):
         if value is not None and type(value) is not kind:
             wanted = "a number" if kind is float else "a date or time like the rest"
-            raise InputError(f"row {start + row}, column {name!r}: {values[row]!r} is not {wanted}")
+            raise InputError(
+                f"row {start + row}, column {name!r}: {values[row]!r} is not {wanted}; convert it"
+            )
     return np.array(plain, dtype=kind)
 
 

@@ -82,7 +82,7 @@ class ReadSettings(Settings):
     footer: int | None = Field(default=None, ge=0)
     """How many rows to leave out at the end, such as a row of totals. 0 keeps them all."""
     totals: bool | None = None
-    """Whether rows with a label such as Subtotal or North Total are totals, to be left out."""
+    """Whether rows with the word "total", as in Subtotal or Total North, are to be left out."""
     comments: bool | None = None
     """Whether a line such as `# 3,1,2` is a comment, or a row whose label starts with #."""
     date_format: str | None = None
@@ -93,6 +93,11 @@ class ReadSettings(Settings):
     """The sheet of a workbook that holds the table."""
     encoding: str = "utf-8-sig"
     """The encoding of a text file, such as cp1252 or utf-16."""
+
+    @property
+    def fits_totals(self) -> bool:
+        """Whether the user has said that rows which look like totals are rows."""
+        return self.totals is False or self.footer == 0
 
     @field_validator("names")
     @classmethod

@@ -61,6 +61,9 @@ class TrainingFile:
 def open_file(settings: DataSettings, workers: "Workers | None" = None) -> Iterator[TrainingFile]:
     wanted = [*settings.target, *settings.inputs]
     with _open_table(Path(str(settings.path)), settings, wanted, workers) as table:
+        for key in () if isinstance(table, TextTable) else ("skip", "footer", "totals"):
+            if getattr(settings, key):
+                raise InputError(f"`{key}` leaves out rows of text and workbooks only, not of {table.label}")
         yield TrainingFile(table, select_for_training(table, settings), bool(workers and workers.count > 1))
 
 

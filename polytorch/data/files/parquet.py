@@ -6,6 +6,7 @@ import glob
 import itertools
 import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -44,20 +45,23 @@ class ParquetTable(Table):
         self.database.execute("SET enable_external_file_cache = false")
         counts = (self._fetch(["count(*)"], f"FROM {self._scan([file])}")[0][0] for file in self.files)
         self.starts = list(itertools.accumulate(map(int, counts), initial=0))
-        self.everything = self._scan(self.files, "union_by_name = true")
-        fields, types = self._fetch(["column_name", "column_type"], f"FROM (DESCRIBE FROM {self.everything})")
+        self.parts = list(map(self._types, self.files))
         # Folders called key=value are columns, but only those within the data set.
         outer = [
             part.partition("=")[0] for part in path.absolute().parts if re.fullmatch(r".+=[^*?[]*", part)
         ]
-        inner = ~np.isin(fields, outer if self.partitioned else [])
-        fields, self.types = fields[inner], list(types[inner])
-        if "BIGINT" in self.types:
-            hidden = hidden_types(self._arrow_schemas(), self.label)
-            self.types = list(map(hidden.get, fields, self.types))
-        self.cells = list(map(identifier, fields))
-        self.width = len(fields)
-        self.names = given_names(reading.names, self.width, self.label) or list(fields)
+        fields = dict.fromkeys(field for part in self.parts for field in part)
+        self.fields = [field for field in fields if not (self.partitioned and field in outer)]
+        self.cells, self.width = list(map(identifier, self.fields)), len(self.fields)
+        self.names = given_names(reading.names, self.width, self.label) or self.fields
+        # A file with no values in a column may call it numbers, so any other type comes first.
+        self.types = [
+            min(
+                (part[field] for part in self.parts if field in part),
+                key=lambda each: _kind(each) == "number",
+            )
+            for field in self.fields
+        ]
         texts: list[Any] = [
             self._head(at, cell) if self.types[at] == "VARCHAR" else [] for at, cell in enumerate(self.cells)
         ]
@@ -65,9 +69,7 @@ class ParquetTable(Table):
 
     def kind(self, position: int) -> Kind | None:
         stored = self.types[position]
-        if stored == "VARCHAR":
-            return self.speller.kind(position)
-        return next((kind for pattern, kind in KINDS.items() if re.fullmatch(pattern, stored)), None)
+        return self.speller.kind(position) if stored == "VARCHAR" else _kind(stored)
 
     def sample(self, position: int) -> np.ndarray:
         if self.types[position] == "VARCHAR":
@@ -76,7 +78,7 @@ class ParquetTable(Table):
             return self._head(position, self.cells[position])
         if self.kind(position) in ("number", None):
             return np.empty(0)
-        spelling, expression = self._reader(position, Column(""))
+        spelling, expression = self._reader(position, Column(""), self.types[position])
         return spelling.typed(self._head(position, expression))
 
     def spelled(self, position: int, column: Column) -> Column:
@@ -85,49 +87,63 @@ class ParquetTable(Table):
         return super().spelled(position, column)
 
     def source(self, selection: Selection) -> FileSource:
-        spellings, expressions = zip(*map(self._reader, selection.positions, selection.columns), strict=True)
+        reader, positions = cache(self._reader), selection.positions
+        readers = [
+            [
+                reader(at, column, part.get(self.fields[at], self.types[at]))
+                for at, column in zip(positions, selection.columns, strict=True)
+            ]
+            for part in self.parts
+        ]
 
         def piece(start: int, stop: int) -> np.ndarray:
+            spellings, expressions = zip(*readers[self._file_at(start)], strict=True)
             columns = self._fetch(expressions, self._range(start, stop))
             for index, values in enumerate(columns):
                 if np.ma.is_masked(values):
                     row = start + int(np.ma.getmaskarray(values).argmax())
-                    [[cell]] = self._fetch(
-                        [self.cells[selection.positions[index]]], self._range(row, row + 1)
-                    )
+                    [[cell]] = self._fetch([self.cells[positions[index]]], self._range(row, row + 1))
                     raise spellings[index].complaint(self._locate(row), selection.columns[index].name, cell)
             raw = map(Spelling.values, spellings, map(np.asarray, columns), selection.columns)
             matrix = selection.encode(raw, stop - start)
             return take_logs(matrix, selection.columns, lambda row: self._locate(start + row))
 
-        step = streamed_rows(8 * len(spellings))
-        matrix = in_pieces(piece, sorted({*self.starts, *range(0, self.starts[-1], step)}), len(spellings))
+        step = streamed_rows(8 * len(positions))
+        matrix = in_pieces(piece, sorted({*self.starts, *range(0, self.starts[-1], step)}), len(positions))
         return FileSource(selection, self.starts[-1], matrix, self._locate)
 
-    def _reader(self, position: int, column: Column) -> tuple[Spelling, str]:
-        """How to read a column, and the SQL that does: see `Spelling.sql`."""
-        cell, kind = self.cells[position], self.kind(position)
-        if self.types[position] == "VARCHAR":
+    def _types(self, file: Path) -> dict[str, str]:
+        """By the name of the column. Each file is read by its own, as the parts of a set can differ."""
+        described = self._fetch(["column_name", "column_type"], f"FROM (DESCRIBE FROM {self._scan([file])})")
+        types = dict(zip(*described, strict=True))
+        rest = f"FROM parquet_kv_metadata({_paths([file])}) WHERE key = 'ARROW:schema'"
+        for schema in self._fetch(["decode(value)"], rest)[0] if "BIGINT" in types.values() else ():
+            hidden = hidden_types(base64.b64decode(schema))
+            types |= {name: each for name, each in hidden.items() if types.get(name) == "BIGINT"}
+        return types
+
+    def _reader(self, position: int, column: Column, stored: str) -> tuple[Spelling, str]:
+        """How to read a column of this type, and the SQL that does: see `Spelling.sql`."""
+        cell = self.cells[position]
+        if stored == "VARCHAR":
             spelling = self.speller.spelling(position, column)
-            # A folder's key=0 is a whole number while its file is read alone, and text beside key=0.5.
-            return spelling, spelling.sql(f"{cell}::VARCHAR", self.speller.markers)
-        if kind is None:
-            raise InputError(
-                f"column {column.name!r} of {self.label} holds {self.types[position]}, not numbers"
-            )
+            return spelling, spelling.sql(cell, self.speller.markers)
+        if (kind := _kind(stored)) is None:
+            raise InputError(f"column {column.name!r} of {self.label} holds {stored}, not numbers")
         value = {"number": cell, "date": f"epoch_us({cell}::TIMESTAMP)", "time": f"epoch_us({cell})"}[kind]
-        if (stored := self.types[position]) in MICROSECONDS:
+        if stored in MICROSECONDS:
             value = f"({cell}::DOUBLE * {MICROSECONDS[stored]})"
         # A marker such as -99.9 matches a float32 only in that precision.
         return Spelling(kind), f"coalesce({value}::{'FLOAT' if stored == 'FLOAT' else 'DOUBLE'}, 'NaN')"
 
-    def _arrow_schemas(self) -> list[bytes]:
-        rest = f"FROM parquet_kv_metadata({_paths(self.files)}) WHERE key = 'ARROW:schema'"
-        return list(map(base64.b64decode, self._fetch(["DISTINCT decode(value)"], rest)[0]))
-
     def _head(self, position: int, expression: str) -> np.ndarray:
-        rest = f"FROM {self.everything} WHERE {self.cells[position]} IS NOT NULL LIMIT {SAMPLE_ROWS}"
-        return self._fetch([expression], rest)[0]
+        """From the files in which the column has its leading type."""
+        field, pairs = self.fields[position], zip(self.files, self.parts, strict=True)
+        files = [file for file, part in pairs if part.get(field) == self.types[position]]
+        scan = self._scan(files, "union_by_name = true")
+        return self._fetch(
+            [expression], f"FROM {scan} WHERE {self.cells[position]} IS NOT NULL LIMIT {SAMPLE_ROWS}"
+        )[0]
 
     def _scan(self, files: Sequence[Path], *options: str) -> str:
         arguments = [_paths(files), f"hive_partitioning = {self.partitioned}", *options]
@@ -135,13 +151,16 @@ class ParquetTable(Table):
 
     def _range(self, start: int, stop: int) -> str:
         """The rows at these positions, which lie in one file."""
-        index = bisect.bisect_right(self.starts, start) - 1
+        index = self._file_at(start)
         first, last = start - self.starts[index], stop - 1 - self.starts[index]
         scan = self._scan([self.files[index]], "file_row_number = true")
         return f"FROM {scan} WHERE file_row_number BETWEEN {first} AND {last}"
 
+    def _file_at(self, position: int) -> int:
+        return bisect.bisect_right(self.starts, position) - 1
+
     def _locate(self, position: int) -> str:
-        index = bisect.bisect_right(self.starts, position) - 1
+        index = self._file_at(position)
         return f"row {position - self.starts[index]} of {self.files[index]}"
 
     def _fetch(self, expressions: Sequence[str], rest: str) -> list[np.ndarray]:
@@ -152,6 +171,11 @@ class ParquetTable(Table):
         except duckdb.Error as error:
             cause = str(error).splitlines()[0]
         raise InputError(f"cannot read {self.label} as Parquet: {cause}")
+
+
+@cache
+def _kind(stored: str) -> Kind | None:
+    return next((kind for pattern, kind in KINDS.items() if re.fullmatch(pattern, stored)), None)
 
 
 def _paths(files: Sequence[Path]) -> str:

@@ -8,7 +8,7 @@ import csv
 import io
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -23,11 +23,14 @@ from polytorch.data.files.records import SPACE, Record, resembles_row, split
 from polytorch.data.files.speller import Speller
 from polytorch.data.files.spelling import Spelling
 from polytorch.data.files.streams import Block
+from polytorch.data.files.subtotals import Subtotals
 from polytorch.data.files.table import Selection
-from polytorch.data.files.totals import LabelledTotals
+from polytorch.data.files.totals import names_a_total, refuse_labelled_last
 from polytorch.errors import InputError
 
 EMPTY_ROW = re.compile(rb'(?m)^[ \t,;|"]*\n')
+
+Columns = list[np.ndarray]
 
 
 class Parsed(NamedTuple):
@@ -48,7 +51,7 @@ class Parser:
         # The cells to have DuckDB convert as it splits the lines, which is quickest, until one is no number.
         plain = all((each.kind, each.decimal) == ("number", ".") for each in self.spellings)
         self.numbers = [cell for _, cell in cells] if plain else []
-        self.totals = LabelledTotals(label, layout.separator, speller, selection.training)
+        self.subtotals = Subtotals(label, speller, selection.training)
         self.database, self.memory = speller.database, MemoryFileSystem()
         self.database.register_filesystem(self.memory)
 
@@ -64,42 +67,55 @@ class Parser:
         data, layout = block.data, self.layout
         if not data or layout.fields < layout.width or (b"#" in data and b"\n#" in b"\n" + data):
             return None
-        if self.totals.may_be_in(data):
-            return None
         if layout.separator == SPACE:
             data = _single_spaced(data)
         vacant = [f"c{each} IS NULL" for each in range(layout.width, layout.fields)]
         vacant += [f"NOT regexp_matches(coalesce(c{each}, ''), '\\d')" for each in self.selection.passed_over]
         try:
-            columns = self._query(data, layout.separator, layout.fields, " AND ".join(vacant) or "true")
+            columns, marks = self._query(
+                data, layout.separator, layout.fields, " AND ".join(vacant) or "true"
+            )
         except (duckdb.InvalidInputException, duckdb.ConversionException):
             return None
         if len(columns[0]) != block.lines or any(map(np.ma.is_masked, columns)):
             return None
         if np.isnan(columns[0]).any() and np.isnan(columns).all(axis=0).any() and EMPTY_ROW.search(data):
             return None
-        return self._encode(columns, range(block.first_line, block.first_line + block.lines))
+        lines = range(block.first_line, block.first_line + block.lines)
+        return self._encode(*self._without_totals(columns, marks, lines))
 
     def _untidy(self, block: Block) -> Parsed:
         records = list(self._rows(block))
         if block.last:
             self._drop_footer(records)
-        records = self.totals.without(records, block.last)
         text = io.StringIO()
         rows = ([*self._cells(record), "."] for record in records)  # the dot keeps a row from being blank
         csv.writer(text, lineterminator="\n").writerows(rows)
-        columns = self._query(text.getvalue().encode(), ",", self.layout.width + 1)
+        columns, marks = self._query(text.getvalue().encode(), ",", self.layout.width + 1)
+        columns, lines = self._without_totals(columns, marks, [record.line for record in records])
         faults = np.argwhere(np.transpose([np.ma.getmaskarray(column) for column in columns]))
         if len(faults):
-            record, index = records[faults[0, 0]], faults[0, 1]
-            name, cell = self.selection.columns[index].name, record.cells[self.selection.positions[index]]
-            if not self.speller.samples[self.selection.positions[index]] and MOMENT.fullmatch(cell):
-                raise InputError(
-                    f"{self._place(record.line)}, column {name!r}: dates must start within the first "
-                    "megabyte; remove the rows above that have none, or save the table as Parquet"
-                )
-            raise self.spellings[index].complaint(self._place(record.line), name, cell)
-        return self._encode(columns, [record.line for record in records])
+            row, index = faults[0]
+            raise self._complaint(next(record for record in records if record.line == lines[row]), index)
+        return self._encode(columns, lines)
+
+    def _complaint(self, record: Record, index: int) -> InputError:
+        """Of the cell in the selected column with this index."""
+        position, name = self.selection.positions[index], self.selection.columns[index].name
+        place, cell = self._place(record.line), record.cells[position]
+        if not self.speller.samples[position] and MOMENT.fullmatch(cell):
+            return InputError(
+                f"{place}, column {name!r}: dates must start within the first megabyte; "
+                "remove the rows above that have none, or save the table as Parquet"
+            )
+        return self.spellings[index].complaint(place, name, cell)
+
+    def _without_totals(
+        self, columns: Columns, marks: np.ndarray | None, lines: Sequence[int]
+    ) -> tuple[Columns, Sequence[int]]:
+        if marks is None or len(kept := self.subtotals.kept(marks, columns, lines)) == len(lines):
+            return columns, lines
+        return [column[kept] for column in columns], np.take(lines, kept).tolist()
 
     def _rows(self, block: Block) -> Iterator[Record]:
         """The records that are neither comments nor gaps."""
@@ -122,11 +138,18 @@ class Parser:
             )
 
     def _drop_footer(self, records: list[Record]) -> None:
-        footer = self.speller.reading.footer
+        reading = self.speller.reading
+        footer = reading.footer
         while records and not (any(records[-1].cells) if footer else records[-1].cells):
             records.pop()
         if footer is not None:
             del records[max(len(records) - footer, 0) :]
+        elif self.selection.training and not reading.fits_totals:
+            # Totals that are to be left out need no footer, but count towards one.
+            rest = [
+                Record(each.line, []) if reading.totals and names_a_total(each) else each for each in records
+            ]
+            refuse_labelled_last(rest, self.speller.samples, self.label)
 
     def _cells(self, record: Record) -> list[str]:
         """One cell for each column, unless they may have slid into the wrong ones."""
@@ -146,10 +169,12 @@ class Parser:
                 )
         return cells
 
-    def _query(self, data: bytes, separator: str, fields: int, condition: str = "true") -> list[np.ndarray]:
-        """The selected columns of `data`, masked where a cell cannot be read."""
+    def _query(
+        self, data: bytes, separator: str, fields: int, condition: str = "true"
+    ) -> tuple[Columns, np.ndarray | None]:
+        """The selected columns, masked where a cell cannot be read; and `Subtotals`' marks, if any may be."""
         if not data:
-            return [np.empty(0) for _ in self.spellings]
+            return [np.empty(0) for _ in self.spellings], None
         name, size = f"memory:///{uuid.uuid4().hex}", len(data) + 1024
 
         def table(numbers: Sequence[str] = ()) -> str:
@@ -161,23 +186,27 @@ class Parser:
 
         self.memory.pipe_file(name, data)
         try:
-            if any(spelling.misreads(data) for spelling in set(self.spellings)):
-                return fetch(self.database, self.thorough, table())
-            if numbers := self.numbers:
-                with suppress(duckdb.ConversionException):
-                    return fetch(
-                        self.database, [f"coalesce({each}, 'NaN')" for each in numbers], table(numbers)
-                    )
-                self.numbers = []
-            columns = dict(enumerate(fetch(self.database, self.quick, table())))
-            if again := [index for index, values in columns.items() if np.ma.is_masked(values)]:
-                reread = fetch(self.database, [self.thorough[index] for index in again], table())
-                columns.update(zip(again, reread, strict=True))
-            return list(columns.values())
+            watched = self.subtotals.may_be_in(data)
+            marks = fetch(self.database, [self.subtotals.sql], table())[0] if watched else None
+            return self._convert(data, table), marks
         finally:
             self.memory.rm_file(name)
 
-    def _encode(self, columns: Sequence[np.ndarray], lines: Sequence[int]) -> Parsed:
+    def _convert(self, data: bytes, table: Callable[..., str]) -> Columns:
+        """In the quickest way that reads every cell."""
+        if any(spelling.misreads(data) for spelling in set(self.spellings)):
+            return fetch(self.database, self.thorough, table())
+        if numbers := self.numbers:
+            with suppress(duckdb.ConversionException):
+                return fetch(self.database, [f"coalesce({each}, 'NaN')" for each in numbers], table(numbers))
+            self.numbers = []
+        columns = dict(enumerate(fetch(self.database, self.quick, table())))
+        if again := [index for index, values in columns.items() if np.ma.is_masked(values)]:
+            reread = fetch(self.database, [self.thorough[index] for index in again], table())
+            columns.update(zip(again, reread, strict=True))
+        return list(columns.values())
+
+    def _encode(self, columns: Columns, lines: Sequence[int]) -> Parsed:
         raw = map(Spelling.values, self.spellings, map(np.asarray, columns), self.selection.columns)
         return Parsed(self.selection.encode(raw, len(lines)), lines)
 

@@ -15,6 +15,11 @@ ROW_LABELS = ("", "Unnamed: 0", "__index_level_0__")  # what pandas and R call t
 
 
 def select_for_training(table: Table, settings: DataSettings) -> Selection:
+    if settings.date_format and not {"date", "time"} & set(map(table.kind, range(table.width))):
+        raise InputError(
+            f"`date_format` {settings.date_format} fits no column of {table.label}; "
+            "it reads text in just that form, with its leading zeros"
+        )
     targets = [_position(table, name) for name in settings.target]
     weight = [] if settings.weight is None else [_position(table, settings.weight)]
     inputs = [_position(table, name) for name in settings.inputs] or _default_inputs(table, targets + weight)

@@ -13,7 +13,7 @@ import numpy as np
 from polytorch.data.columns import Kind
 from polytorch.data.files.cells import MOMENT, NUMBERS, is_amount, is_number, markers
 from polytorch.data.files.database import fetch, literal
-from polytorch.data.files.spelling import Spelling, two_dates, two_numbers
+from polytorch.data.files.spelling import Spelling, two_numbers
 from polytorch.data.schema import Column
 from polytorch.data.settings import ReadSettings
 from polytorch.errors import InputError
@@ -65,12 +65,15 @@ class Speller:
         if self.kind(position) in ("number", None):
             if mark := self._decimal(position, column):
                 return Spelling("number", mark)
-            either = self.points_may_group or _points_may_group(self.samples[position])
+            either = self.points_may_group or _points_may_group([*self.samples[position], "1.000"])
             return Spelling("number", open_marks=",." if either else ",")
         (best, values), *rivals = self._readings(position)
         for rival, others in rivals:
             if len(differing := np.flatnonzero(np.abs(values - others) > 0)):
-                raise two_dates(f"column {column.name!r}", self.samples[position][differing[0]], best, rival)
+                raise InputError(
+                    f"column {column.name!r}: {self.samples[position][differing[0]]!r} can be read in two "
+                    f"ways; set `date_format` to {best.formats[0]} or {rival.formats[0]}"
+                )
         reordered = (rival for rival, _ in rivals if best.order and rival.order not in ([], best.order))
         return replace(best, rivals=tuple(reordered))
 
@@ -114,18 +117,20 @@ class Speller:
         """Each column's reading by `date_format`, which must not take amounts for dates."""
         if not (chosen := self.reading.date_format):
             return [[] for _ in self.samples]
-        length, readings, numeric = len(date(2000, 10, 10).strftime(chosen)), [], []
-        for cells in self.samples:
-            found = self._best([_dated(chosen)], cells)
+        readings = [self._best([_dated(chosen)], cells) for cells in self.samples]
+        length, numeric = len(date(2000, 10, 10).strftime(chosen)), []
+        # %Y%m reads most numbers of five digits too. Only a form that starts with a zero may lose a digit.
+        for cells, found in zip(self.samples, readings, strict=True):
             if (
                 found
                 and all(map(str.isdecimal, _spread(cells)))
                 and not chosen.startswith(("%d", "%m", "%H"))
             ):
                 fitting = ~np.isnan(found[0][1]) & (np.array(list(map(len, cells))) == length)
-                found = found if fitting.mean() >= MOSTLY else []
-                numeric += cells[: len(found)]
-            readings.append(found)
+                if fitting.mean() >= MOSTLY:
+                    numeric.append(cells[0])
+                else:
+                    found.clear()
         if chosen.lower() == "%y" and len(numeric) > 1:
             raise InputError(
                 f"`date_format` {chosen} fits several columns, such as those with {numeric[0]} and "

@@ -111,7 +111,10 @@ class Spelling:
 
     def complaint(self, place: str, name: str, cell: str) -> InputError:
         if self.rivals and MOMENT.fullmatch(cell.strip()):
-            return two_dates(f"{place}, column {name!r}", cell, self, self.rivals[0])
+            return InputError(
+                f"{place}, column {name!r}: the first rows fit two forms of date, which differ on {cell!r}; "
+                f"set `date_format` to {self.formats[0]} or {self.rivals[0].formats[0]}"
+            )
         if self.open_marks and re.fullmatch(self._two_ways, cell.strip().replace("−", "-")):
             return two_numbers(f"{place}, column {name!r}", cell)
         if GARBLED in cell:
@@ -128,11 +131,6 @@ class Spelling:
             f"{place}, column {name!r}: {cell[:80]!r} is not a {self.kind}; "
             f"correct it, add it to `missing_values`, or {remedy}"
         )
-
-
-def two_dates(place: str, cell: str, one: Spelling, other: Spelling) -> InputError:
-    forms = f"{one.formats[0]} or {other.formats[0]}"
-    return InputError(f"{place}: {cell!r} can be read in two ways; set `date_format` to {forms}")
 
 
 def two_numbers(place: str, cell: str) -> InputError:

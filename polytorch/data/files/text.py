@@ -15,7 +15,7 @@ from polytorch.data.files.parser import Parser
 from polytorch.data.files.records import split
 from polytorch.data.files.speller import Speller
 from polytorch.data.files.table import Selection, Table
-from polytorch.data.files.totals import refuse_summed_totals
+from polytorch.data.files.totals import names_a_total, refuse_labelled_first, refuse_summed_totals
 from polytorch.data.schema import Column
 from polytorch.data.settings import ReadSettings
 from polytorch.errors import InputError
@@ -77,8 +77,9 @@ class TextTable(Table):
         intake = self._intake(selection)
         intake.take_rest(thread_count())
         parts = self.workers.gather(intake.totals) if self.workers else [intake.totals]
-        if intake.parser.totals.watched and self.first_row:
-            intake.parser.totals.refuse_first(self.first_row)
+        if selection.training and not self.reading.fits_totals and self.first_row:
+            if not (self.reading.totals and names_a_total(self.first_row)):
+                refuse_labelled_first(self.first_row, self.speller.samples, self.label)
             refuse_summed_totals(parts, self.reading.footer, self.label)
         spill, lines, first = intake.spill, intake.lines, sum(part.rows for part in parts[: self.rank])
         return FileSource(

@@ -11,7 +11,7 @@ from typing import Any
 from python_calamine import CalamineError, CalamineWorkbook
 
 from polytorch.data.columns import fold
-from polytorch.data.files.cells import is_number
+from polytorch.data.files.cells import as_number
 from polytorch.data.files.layout import EXAMINED_ROWS
 from polytorch.data.settings import ReadSettings
 from polytorch.errors import InputError
@@ -28,7 +28,7 @@ def open_sheet(path: Path, reading: ReadSettings, wanted: Sequence[str]) -> io.S
     text = io.StringIO()
     # Numbers that were typed as text have a decimal mark of their own, which the true ones must not decide.
     typed = (cell for row in sheet for cell in row if isinstance(cell, str) and ("," in cell or "." in cell))
-    unmarked = reading.decimal == "," or any(is_number(cell.strip()) for cell in typed)
+    unmarked = reading.decimal == "," or any(as_number(cell, ",") is not None for cell in typed)
     rows = ([_text(cell, unmarked) for cell in row] for row in sheet)
     csv.writer(text, lineterminator="\n").writerows(rows)
     text.seek(0)

@@ -1,0 +1,49 @@
+"""Rows of totals among the others, which are known by the word "total" in a cell."""
+
+from collections.abc import Sequence
+from itertools import starmap
+
+import numpy as np
+
+from polytorch.data.files.database import literal
+from polytorch.data.files.speller import Speller
+from polytorch.data.files.totals import BARE_TOTAL, WORD_TOTAL, among_the_rows, sums_up
+
+WORDED, BARE = 1, 2  # `Total North` is as likely a name, unless its numbers bear it out
+JUDGED_CELLS = 300
+
+
+class Subtotals:
+    def __init__(self, label: str, speller: Speller, training: bool) -> None:
+        self._label, self._leaving_out = label, speller.reading.totals is True
+        self.sql = f"greatest({', '.join(starmap(_mark, enumerate(speller.samples)))})"  # each row's mark
+        self._watching = training and (self._leaving_out or not speller.reading.fits_totals)
+
+    def may_be_in(self, data: bytes) -> bool:
+        return self._watching and any(word[:1] in data and word in data for word in (b"otal", b"OTAL"))
+
+    def kept(self, marks: np.ndarray, columns: Sequence[np.ndarray], lines: Sequence[int]) -> np.ndarray:
+        """The positions of the rows to fit. Totals are an error unless the user has said what they are."""
+        if self._leaving_out:
+            return np.flatnonzero(marks == 0)
+        if len(marked := np.flatnonzero(marks)):
+            values = np.transpose([np.ma.filled(column, 1) for column in columns])
+            # The rows before each marked one, and after the last.
+            sums = np.nancumsum(np.where(marks[:, None] > 0, 0, values), axis=0)[[*marked, -1]]
+            sums, counts = np.diff(sums, axis=0, prepend=0), np.diff([-1, *marked, len(marks)])[:, None] - 1
+            own = values[marked]
+            found = (marks[marked] == BARE) & ~np.isnan(own).any(1)
+            for side in (slice(-1), slice(1, None)):
+                found |= sums_up(own, sums[side], counts[side]) & (counts[side, 0] > 1)
+            if found.any():
+                raise among_the_rows(lines[marked[found.argmax()]], self._label)
+        return np.arange(len(marks))
+
+
+def _mark(position: int, sample: Sequence[str]) -> str:
+    """Where most cells have the word, as in `Rain total`, it tells what was measured."""
+    cell, sample = f"c{position}", sample[:JUDGED_CELLS]
+    usual = 2 * sum(WORD_TOTAL.search(each) is not None for each in sample) > max(len(sample), 8)
+    bare = f"regexp_full_match({cell}, {literal(BARE_TOTAL.pattern)})"
+    worded = "false" if usual else f"regexp_matches({cell}, {literal(WORD_TOTAL.pattern)})"
+    return f"CASE WHEN {bare} THEN {BARE} WHEN {worded} THEN {WORDED} ELSE 0 END"
