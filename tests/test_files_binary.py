@@ -151,7 +151,8 @@ def test_durations_keep_their_unit(tmp_path):
         assert source.schema.inputs[0].unit == "day"
         assert values(source)[:, 0].tolist() == [0, 1, 5]
     days.assign(x=np.nan).to_parquet(tmp_path / "empty.parquet")
-    np.testing.assert_equal(values(open_path(tmp_path))[:, 0], [np.nan] * 3 + [0, 1, 5] * 4)
+    days.assign(x=None).rename(columns=str.upper).to_parquet(tmp_path / "gaps.parquet")
+    np.testing.assert_equal(values(open_path(tmp_path))[:, 0], [np.nan] * 6 + [0, 1, 5] * 4)
     days.assign(x=4).to_parquet(tmp_path / "whole.parquet")
     with pytest.raises(InputError, match="'x' holds numbers"):
         open_path(tmp_path)

@@ -28,7 +28,7 @@ from polytorch.threads import thread_count
 
 SAMPLE_ROWS = 10_000
 KINDS: dict[str, Kind] = {
-    r"DOUBLE|FLOAT|BOOLEAN|DECIMAL\(.*\)|INTEGER|UINTEGER|\w+INT": "number",
+    r'DOUBLE|FLOAT|BOOLEAN|DECIMAL\(.*\)|INTEGER|UINTEGER|\w+INT|"NULL"': "number",
     r"DATE|TIMESTAMP[\w ]*": "date",
     r"INTERVAL|TIME(_NS)?|DURATION\(.*\)": "time",
 }
@@ -43,15 +43,23 @@ class ParquetTable(Table):
             raise InputError(f"there is no Parquet file at {path}")
         self.database = connect(thread_count())
         self.database.execute("SET enable_external_file_cache = false")
-        counts = (self._fetch(["count(*)"], f"FROM {self._scan([file])}")[0][0] for file in self.files)
-        self.starts = list(itertools.accumulate(map(int, counts), initial=0))
-        self.parts = list(map(self._types, self.files))
+        counts = self._by_file("num_rows", "parquet_file_metadata")
+        schemas = self._by_file("decode(value)", "parquet_kv_metadata", "key = 'ARROW:schema'")
+        self.files = list(filter(counts.get, self.files)) or self.files  # an empty one may have any types
+        self.starts = list(itertools.accumulate((int(counts[file]) for file in self.files), initial=0))
+        spelled: dict[str, str] = {}  # DuckDB ignores the case of names
+        self.parts = [
+            {
+                spelled.setdefault(field.lower(), field): stored
+                for field, stored in self._types(file, schemas[file]).items()
+            }
+            for file in self.files
+        ]
         # Folders called key=value are columns, but only those within the data set.
         outer = [
             part.partition("=")[0] for part in path.absolute().parts if re.fullmatch(r".+=[^*?[]*", part)
         ]
-        fields = dict.fromkeys(field for part in self.parts for field in part)
-        self.fields = [field for field in fields if not (self.partitioned and field in outer)]
+        self.fields = [field for field in spelled.values() if not (self.partitioned and field in outer)]
         self.cells, self.width = list(map(identifier, self.fields)), len(self.fields)
         self.names = given_names(reading.names, self.width, self.label) or self.fields
         # A file with no values in a column may call it numbers, so any other type comes first.
@@ -112,12 +120,18 @@ class ParquetTable(Table):
         matrix = in_pieces(piece, sorted({*self.starts, *range(0, self.starts[-1], step)}), len(positions))
         return FileSource(selection, self.starts[-1], matrix, self._locate)
 
-    def _types(self, file: Path) -> dict[str, str]:
+    def _by_file(self, expression: str, function: str, condition: str = "true") -> dict[Path, Any]:
+        """A value from each file's footer, or None."""
+        rest = f"FROM {function}({_paths(self.files)}) WHERE {condition}"
+        names, values = self._fetch(["file_name", expression], rest)
+        found = {Path(name).resolve(): value for name, value in zip(names, values, strict=True)}
+        return {file: found.get(file.resolve()) for file in self.files}
+
+    def _types(self, file: Path, schema: str | None) -> dict[str, str]:
         """By the name of the column. Each file is read by its own, as the parts of a set can differ."""
         described = self._fetch(["column_name", "column_type"], f"FROM (DESCRIBE FROM {self._scan([file])})")
         types = dict(zip(*described, strict=True))
-        rest = f"FROM parquet_kv_metadata({_paths([file])}) WHERE key = 'ARROW:schema'"
-        for schema in self._fetch(["decode(value)"], rest)[0] if "BIGINT" in types.values() else ():
+        if schema and "BIGINT" in types.values():
             hidden = hidden_types(base64.b64decode(schema))
             types |= {name: each for name, each in hidden.items() if types.get(name) == "BIGINT"}
         return types

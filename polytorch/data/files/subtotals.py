@@ -7,7 +7,7 @@ import numpy as np
 
 from polytorch.data.files.database import literal
 from polytorch.data.files.speller import Speller
-from polytorch.data.files.totals import BARE_TOTAL, WORD_TOTAL, among_the_rows, sums_up
+from polytorch.data.files.totals import BARE_TOTAL, WORD_TOTAL, among_the_rows, is_sum
 
 WORDED, BARE = 1, 2  # `Total North` is as likely a name, unless its numbers bear it out
 JUDGED_CELLS = 300
@@ -30,11 +30,12 @@ class Subtotals:
             values = np.transpose([np.ma.filled(column, 1) for column in columns])
             # The rows before each marked one, and after the last.
             sums = np.nancumsum(np.where(marks[:, None] > 0, 0, values), axis=0)[[*marked, -1]]
-            sums, counts = np.diff(sums, axis=0, prepend=0), np.diff([-1, *marked, len(marks)])[:, None] - 1
+            sums, counts = np.diff(sums, axis=0, prepend=0), np.diff([-1, *marked, len(marks)]) - 1
             own = values[marked]
-            found = (marks[marked] == BARE) & ~np.isnan(own).any(1)
+            found, telling = marks[marked] == BARE, ~np.isin(own, (0, 1))  # a flag may be a sum by chance
             for side in (slice(-1), slice(1, None)):
-                found |= sums_up(own, sums[side], counts[side]) & (counts[side, 0] > 1)
+                found |= (is_sum(own, sums[side]) & telling).any(1) & (counts[side] > 1)
+            found &= ~np.isnan(own).any(1)
             if found.any():
                 raise among_the_rows(lines[marked[found.argmax()]], self._label)
         return np.arange(len(marks))

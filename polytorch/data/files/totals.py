@@ -84,11 +84,8 @@ def _is_category(cell: str, column: Sequence[str]) -> bool:
 
 
 @np.errstate(all="ignore")
-def sums_up(values: np.ndarray, sums: np.ndarray, count: np.ndarray | int) -> np.ndarray:
-    """Whether each row of `values` holds these sums of so many rows, or some sums and some means."""
-    summed = np.isclose(values, sums, rtol=SUM_WITHIN, atol=0)
-    averaged = np.isclose(values, sums / count, rtol=MEAN_WITHIN, atol=0)
-    return summed.any(-1) & ((summed | averaged) & np.isfinite(values) & (values != 0)).all(-1)
+def is_sum(values: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    return np.isclose(values, sums, rtol=SUM_WITHIN, atol=0)
 
 
 class RunningTotals:
@@ -115,11 +112,15 @@ def refuse_summed_totals(parts: Sequence[RunningTotals], footer: int | None, lab
     """Notices a first or last row that sums up the others. Each worker brings one part."""
 
     @np.errstate(all="ignore")
-    def is_sum(row: Row) -> bool:
-        # The end of a series that doubles is nearly the sum of the rest, so there it counts as a mean.
-        doubled = np.isclose(row.values, 2 * row.beside, rtol=0.1, atol=0)
+    def sums_up(row: Row) -> bool:
+        """Some columns may have their means instead."""
         others = sum(part.sums for part in parts) - row.values
-        return bool(sums_up(row.values, np.where(doubled, row.values * end, others), end))
+        doubled = np.isclose(row.values, 2 * row.beside, rtol=0.1, atol=0)  # such a series ends near its sum
+        summed = is_sum(row.values, others)
+        fitting = summed | np.isclose(row.values, others / end, rtol=MEAN_WITHIN, atol=0)
+        return bool(
+            (summed & ~doubled).any() and (fitting & np.isfinite(row.values) & (row.values != 0)).all()
+        )
 
     rows, end, last = 0, 0, None
     for part in parts:
@@ -128,9 +129,9 @@ def refuse_summed_totals(parts: Sequence[RunningTotals], footer: int | None, lab
         rows += part.rows
     if last is None or end < FEWEST_SUMMED:
         return
-    if footer is None and is_sum(last):
+    if footer is None and sums_up(last):
         raise _at_the_bottom(last.line, label, rows - end)
-    if is_sum(first := next(part.first for part in parts if part.first)):
+    if sums_up(first := next(part.first for part in parts if part.first)):
         raise _at_the_top(first.line, label)
 
 
