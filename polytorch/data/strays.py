@@ -20,7 +20,7 @@ from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 
 GLIMPSE_ROWS = 512  # for a first look at each input
-STRAY_ROWS, STRAY_SHARE, STRAY_VALUES = 12_288, 1 / 512, 2**20
+STRAY_ROWS, STRAY_SHARE, STRAY_VALUES = 12_288, 1 / 64, 2**20
 SCAN_VALUES, SCAN_ROWS = 2**19, 2**22  # to copy at once, and for a compiled loop that copies none
 # A value strays when it lies this many half-widths of the central 90% from their middle: 6.6 deviations, if
 # normal.
