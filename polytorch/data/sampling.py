@@ -100,14 +100,15 @@ class PrioritySampler:
     highest one that is not kept tells how many rows each stands for.
     """
 
-    def __init__(self, size: int, none: Rows, seed: int) -> None:
+    def __init__(self, size: int, none: Rows, seed: int, threshold: float = 0.0) -> None:
+        """No row of a priority under `threshold` is kept, even if that leaves room."""
         self._size, self._device = size, none.x.device
         self._uniform: Callable[[int], Any] = np.random.default_rng(seed).random
         if self._device != CPU:
             generator = torch.Generator(self._device).manual_seed(seed)
             self._uniform = partial(torch.rand, dtype=torch.float64, device=self._device, generator=generator)
         self._parts = [(none, filled((0, 3), 0, self._device))]  # rows, with importance, priority and count
-        self._threshold = 0.0
+        self._threshold = threshold
 
     def offer(self, rows: Rows, importance: Tensor, stands_for: Tensor | None = None) -> None:
         priority = nimble(importance) / (1 - self._uniform(len(rows)))

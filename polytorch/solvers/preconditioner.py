@@ -6,7 +6,6 @@ the gap. It is never stored in the model.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -16,26 +15,23 @@ import torch
 from torch import Tensor
 
 from polytorch.data.guessing import WrongGuess
-from polytorch.data.passes import whole_pass
-from polytorch.data.sampling import PrioritySampler, Sample
+from polytorch.data.sampling import Sample
 from polytorch.host import library, nimble
-from polytorch.kernels.basis import standardise
-from polytorch.kernels.reference import Kernels, without_tf32
+from polytorch.kernels.reference import without_tf32
 from polytorch.kernels.rows import Rows
 from polytorch.model.scaling import FEW_TERMS
+from polytorch.solvers import leverage
 from polytorch.solvers.directions import conjugate_points
 from polytorch.solvers.excerpts import Excerpt, excerpts, longest
 from polytorch.solvers.factor import Factor, Identity, refuse_unfactorable
 from polytorch.solvers.objective import MOST_ERROR, Objective
-from polytorch.solvers.problem import Problem
 from polytorch.solvers.trial import Float32Error, try_float32
 
 ALL_ROWS = 10_000  # past this, a preconditioner may see only a quarter of the rows
-MANY_TERMS = 500
+MANY_TERMS, SKEWED_TERMS = 500, 90
 LOW_DEGREE = 6
 SKETCHES = 4  # random weights per estimate of the leverages
 MAX_SCANS = 5
-SCAN_ROWS = 2**18
 FEW_COUNTS = 5  # a bound this tight is not worth improving
 FEW_COUNTS_IF_KEPT = 32  # where one more pass costs less than the attempt
 WELL_SUPPORTED = 32  # sampled rows to a direction
@@ -92,11 +88,17 @@ class Preconditioning:
             bulk = problem.coverage.bulk
             long = longest(nimble(self._objective.kernels.design(bulk.rows)), self._size // 2)
             built = self._from(bulk.thinned_besides(long, self._size, self._seed))
-        elif problem.size > MANY_TERMS:  # a factor costs many passes, so spend one on choosing its rows
+        elif self._worth_a_scan():
             built = self._from(self._scan(self._guessed_leverage())[1])
         else:
             built = self._from(problem.coverage.sample(self._size, self._seed))
         return self._completed(built)
+
+    def _worth_a_scan(self) -> bool:
+        """Whether to spend a pass on choosing the rows: a factor costs many, and so do far rows left out."""
+        problem = self._problem
+        skewed = problem.coverage.strays is not None and problem.basis.terms.degree <= LOW_DEGREE
+        return problem.size > (SKEWED_TERMS if skewed else MANY_TERMS)
 
     def quickest(self) -> Preconditioner:
         """`first`, or one from an excerpt where that is well enough conditioned."""
@@ -181,11 +183,11 @@ class Preconditioning:
         counts = nimble(sample.counts())
         if (most := float(counts.max())) <= (FEW_COUNTS_IF_KEPT if self._objective.kept else FEW_COUNTS):
             return most
-        leverage = nimble(self._sketched_leverage(factor, 2 * SKETCHES)(sample.weighted))
-        heavy, highest = 0.0, float(leverage.max())
+        leverages = nimble(self._sketched_leverage(factor, 2 * SKETCHES)(sample.weighted))
+        heavy, highest = 0.0, float(leverages.max())
         if not highest <= 1 / WELL_SUPPORTED:
-            light = leverage <= 1 / WELL_SUPPORTED
-            heavy, highest = float((counts * ~light).max()), float((leverage * light).max())
+            light = leverages <= 1 / WELL_SUPPORTED
+            heavy, highest = float((counts * ~light).max()), float((leverages * light).max())
         return min(most, 1 + 6.3 * math.sqrt(highest) + 60 * highest + heavy)
 
     def _factor(self, rows: Rows) -> tuple[Factor, Float32Error | None]:
@@ -198,13 +200,13 @@ class Preconditioning:
                 return factor, error
         return objective.factor(rows), None
 
-    def _scan(self, leverage_of: Callable[[Rows], Tensor]) -> tuple[float, Sample]:
+    def _scan(self, leverage_of: leverage.Leverage) -> tuple[float, Sample]:
         """One pass: the sum of all rows' leverages, and a sample drawn by them."""
         if self._problem.survey.guessed:
             raise WrongGuess
-        return _scan(self._problem, leverage_of, self._size, int(self._random.integers(2**62)))
+        return leverage.draw(self._problem, leverage_of, self._size, int(self._random.integers(2**62)))
 
-    def _sketched_leverage(self, factor: Factor, sketches: int = SKETCHES) -> Callable[[Rows], Tensor]:
+    def _sketched_leverage(self, factor: Factor, sketches: int = SKETCHES) -> leverage.Leverage:
         if self._problem.size > MANY_TERMS:  # where a better sample is worth a slower scan
             sketches = 2 * SKETCHES
         size = self._problem.size
@@ -212,52 +214,17 @@ class Preconditioning:
             weights = factor.sketch(torch.eye(size, dtype=torch.float64, device=self._problem.device))
         else:
             weights = factor.sketch(self._normals(sketches)) / math.sqrt(sketches)
-        return partial(_mean_square, self._objective.kernels, self._problem.expand(weights))
+        return leverage.sketched(self._objective.kernels, self._problem.expand(weights))
 
-    def _guessed_leverage(self) -> Callable[[Rows], Tensor]:
-        """With no factor yet: at a low degree, it grows about as a power of the distance from the centre."""
-        problem = self._problem
-        if problem.basis.terms.degree > LOW_DEGREE:  # where that would leave the centre without rows
+    def _guessed_leverage(self) -> leverage.Leverage:
+        if self._problem.basis.terms.degree > LOW_DEGREE:  # where a guess would leave the centre without rows
             return self._sketched_leverage(self.identity)
-        typical = _reach(problem, 1, problem.survey.sample.rows).median() * problem.survey.rows / problem.size
-        return partial(_reach, problem, 2 * float(typical))
+        return leverage.guessed(self._problem, type(self._objective.kernels))
 
     def _normals(self, columns: int) -> Tensor:
         return torch.from_numpy(self._random.standard_normal((self._problem.size, columns))).to(
             self._problem.device
         )
-
-
-@whole_pass
-def _scan(
-    problem: Problem, leverage_of: Callable[[Rows], Tensor], size: int, seed: int
-) -> tuple[float, Sample]:
-    data = problem.data
-    sampler = PrioritySampler(size, problem.survey.sample.rows[:0], seed + data.workers.rank)
-    total = problem.zeros()
-    for rows in data.batches("preconditioning", SCAN_ROWS * (64 if total.is_cuda else 1)):
-        leverage = leverage_of(rows).nan_to_num_(1e300, 1e300)
-        total += leverage.sum()
-        # No true leverage passes 1, and an even share guards against a low estimate.
-        if not (leverage.is_cpu and leverage.max() < 1):
-            leverage = leverage.where(leverage < 1, 1 + leverage.log())
-        sampler.offer(rows, leverage + 0.25 * problem.size / problem.survey.rows)
-    return float(data.workers.sum(total)), sampler.sample(data.workers)
-
-
-def _mean_square(kernels: Kernels, weights: Tensor, rows: Rows) -> Tensor:
-    return _weighted(kernels.square_sums(rows.x, weights), rows)
-
-
-def _reach(problem: Problem, unit: float, rows: Rows) -> Tensor:
-    scales = problem.basis.scales
-    u = standardise(rows.x, *scales[:3]).sub_(scales.shift[0, :, None])
-    squares = scales.gain[1].square() @ u.square_()
-    return _weighted(squares.add_(1).pow_(0.6 * problem.basis.terms.degree), rows).div_(unit)
-
-
-def _weighted(values: Tensor, rows: Rows) -> Tensor:
-    return values if rows.weight is None else values.mul_(rows.weight)
 
 
 def all_rows_limit(terms: int) -> int:
