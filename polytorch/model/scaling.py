@@ -69,7 +69,7 @@ def fit_scales(
     many = not lean and len(terms) > max(FEW_TERMS, SMALL_WORK / survey.rows)
     if mixing.size:
         u = beside(u, mixing) @ u
-    elif many and len(weight) < len(coverage.bulk):
+    elif many and coverage.strays is None and len(weight) < len(coverage.bulk):
         # Descent may get no other preconditioner, and then more rows here save passes.
         u, weight = _standardised(coverage.sample(2 * SAMPLE_ROWS, seed), center, scale)
     return _scales(center, scale, mixing, *_recurrence(u, weight, terms.limits), *targets)

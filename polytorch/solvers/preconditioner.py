@@ -16,6 +16,7 @@ from torch import Tensor
 
 from polytorch.data.guessing import WrongGuess
 from polytorch.data.sampling import Sample
+from polytorch.data.strays import LONG_ROWS
 from polytorch.host import library, nimble
 from polytorch.kernels.reference import without_tf32
 from polytorch.kernels.rows import Rows
@@ -97,8 +98,9 @@ class Preconditioning:
     def _worth_a_scan(self) -> bool:
         """Whether to spend a pass on choosing the rows: a factor costs many, and so do far rows left out."""
         problem = self._problem
-        skewed = problem.coverage.strays is not None and problem.basis.terms.degree <= LOW_DEGREE
-        return problem.size > (SKEWED_TERMS if skewed else MANY_TERMS)
+        # On few rows a tail must be very far to stray, though a high degree feels a near one.
+        steep = problem.basis.terms.degree > 4 and problem.survey.rows < LONG_ROWS
+        return problem.size > (SKEWED_TERMS if steep or problem.coverage.strays is not None else MANY_TERMS)
 
     def quickest(self) -> Preconditioner:
         """`first`, or one from an excerpt where that is well enough conditioned."""
