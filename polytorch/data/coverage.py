@@ -34,9 +34,16 @@ class Coverage:
     def whole(self) -> Sample:
         return self.bulk if self.strays is None else Sample.join([self.bulk, self.strays])
 
+    @cached_property
     def with_every_stray(self) -> Sample:
-        """A small sample for trials, which may fail on only the furthest rows."""
-        return self.sample(max(ROUGH_ROWS, 4 * len(self.strays or ())), 0)
+        """A small sample for scaling and for trials, which may fail on only the furthest rows."""
+        if self.strays is None:
+            return self.sample(ROUGH_ROWS, 0)
+        return (
+            self.whole
+            if len(self.bulk) <= ROUGH_ROWS
+            else Sample.join([self.bulk.thinned(ROUGH_ROWS, 0), self.strays])
+        )
 
     def spans(self, low: Array, high: Array) -> bool:
         """Whether this range lies within the box."""

@@ -85,7 +85,8 @@ def _samples(
     terms: Terms, survey: Survey, coverage: Coverage, seed: int, lean: bool
 ) -> Iterator[tuple[Sample, bool]]:
     """The rows to scale by, and whether they are the last resort."""
-    even = coverage.strays is None and survey.sample.rows.weight is None  # or else a few rows count for most
+    weighted = survey.sample.rows.weight is not None
+    even = coverage.strays is None and not weighted  # or else a few rows count for most
     if (
         lean
         and even
@@ -97,7 +98,16 @@ def _samples(
             yield coverage.rough, False
         elif coverage.unsplit:
             yield coverage.sample(2 * len(coverage.rough), seed), False
-    yield coverage.sample(max(ROUGH_ROWS, ROWS_PER_INPUT * terms.inputs) * (1 if even else 8), seed), True
+    size = max(ROUGH_ROWS, ROWS_PER_INPUT * terms.inputs)
+    if (
+        coverage.strays is not None
+        and not weighted
+        and size == ROUGH_ROWS
+        and len(coverage.strays) < 7 * size
+    ):
+        yield coverage.with_every_stray, True
+    else:
+        yield coverage.sample(size * (1 if even else 8), seed), True
 
 
 def _scales(*values: Array) -> Scales:

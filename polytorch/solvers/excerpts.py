@@ -68,7 +68,7 @@ def _promising(objective: Objective) -> list[torch.dtype]:
     problem, dtypes = objective.problem, list(dict.fromkeys([objective.rough_dtype, torch.float64]))
     if problem.size < DEAR_TERMS or problem.survey.rows * problem.size**2 < DEAR_WORK:
         return dtypes
-    sample = problem.coverage.with_every_stray()
+    sample = problem.coverage.with_every_stray
     problem.data.rows_read += len(sample)
     products = as_array(objective.kernels.products(sample.weighted, torch.float64))
     # The stripes, being more rows, may be better conditioned.

@@ -99,7 +99,7 @@ class Preconditioning:
         """Whether to spend a pass on choosing the rows: a factor costs many, and so do far rows left out."""
         problem = self._problem
         # On few rows a tail must be very far to stray, though a high degree feels a near one.
-        steep = problem.basis.terms.degree > 4 and problem.survey.rows < LONG_ROWS
+        steep = problem.basis.terms.degree > 3 and problem.survey.rows < LONG_ROWS
         return problem.size > (SKEWED_TERMS if steep or problem.coverage.strays is not None else MANY_TERMS)
 
     def quickest(self) -> Preconditioner:

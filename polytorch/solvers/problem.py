@@ -143,7 +143,7 @@ class Problem:
 
     @cached_property
     def _uncancelled(self) -> Tensor | None:
-        return None if self._tie is None else self._tie.subtracted(self.coverage.with_every_stray().weighted)
+        return None if self._tie is None else self._tie.subtracted(self.coverage.with_every_stray.weighted)
 
     def _penalty_rows(self, l2: float) -> Tensor:
         terms = len(self.basis.terms)

@@ -25,7 +25,7 @@ def try_float32(objective: Objective, factor: Factor) -> Float32Error:
     if objective.rough_dtype != torch.float32:
         return Float32Error()
     problem = objective.problem
-    rows = problem.coverage.with_every_stray().weighted
+    rows = problem.coverage.with_every_stray.weighted
     mixture = to_device(np.sin(np.arange(1.0, factor.rank + 1)[:, None] ** 2), problem.device)
     direction = nimble(factor.from_whitened(mixture))
     slopes = (objective.curvature(rows, direction, dtype) for dtype in (torch.float64, torch.float32))
