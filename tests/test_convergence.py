@@ -211,6 +211,14 @@ def test_many_terms(kind):
     assert result.preconditioner_rows <= result.rows / 4
 
 
+def test_skewed_inputs_get_their_sample_from_one_scan():
+    random = np.random.default_rng(0)
+    x = random.lognormal(size=(60_000, 7))
+    result = polytorch.fit(x, np.sin(x.sum(1)) + random.normal(size=len(x)), degree=3, check=True)
+    assert result.gap <= result.gap_estimate <= 1e-6
+    assert result.passes < 12  # an even sample needs over 15
+
+
 def test_independent_inputs_need_no_preconditioner_but_a_hidden_dependence_gets_one():
     x, y = problems.make(problems.uniform, 6, 100_000, 5)
     assert polytorch.fit(x, y, degree=3).preconditioner_rows == 0
