@@ -47,6 +47,18 @@ def test_parquet_partitions_are_columns(tmp_path):
     assert values(open_path(folder)).tolist() == [[2020, 1], [2021, 2]]
 
 
+def test_a_folder_above_the_set_hides_no_column(tmp_path):
+    (folder := tmp_path / "a=5" / "set").mkdir(parents=True)
+    FRAME.write_parquet(folder / "0.parquet")
+    assert (values(open_path(folder)) == DATA).all()
+
+
+def test_dates_as_text_in_a_later_part(tmp_path):
+    pl.DataFrame({"x": [datetime.date(2020, 1, 1)], "y": [1.0]}).write_parquet(tmp_path / "0.parquet")
+    pl.DataFrame({"x": ["2020-01-04"], "y": [2.0]}).write_parquet(tmp_path / "1.parquet")
+    assert values(open_path(tmp_path)).tolist() == [[0, 1], [3, 2]]
+
+
 def test_parquet_types(tmp_path):
     frame = pl.DataFrame(
         {

@@ -302,7 +302,7 @@ def test_logarithms_do_not_hide_totals(save):
         open_path(save("n,x,y\n" + SQUARES + ",78,650\n"), log="y")
 
 
-@pytest.mark.parametrize("label", ["Subtotal", "North Total", "TOTAL:", "Total (North)"])
+@pytest.mark.parametrize("label", ["Subtotal", "North Total", "TOTAL:", "Total (North)", "north_total"])
 @pytest.mark.parametrize("repeats", [2, 40])
 @pytest.mark.usefixtures("small_blocks")
 def test_totals_among_the_rows(label, repeats, save):
@@ -311,6 +311,23 @@ def test_totals_among_the_rows(label, repeats, save):
         open_path(path, footer=1)
     assert values(open_path(path, totals=True)).tolist() == ROWS * repeats
     assert open_path(path, totals=False).span == len(inputs(path, "x", totals=True)) == 13 * repeats + 1
+
+
+@pytest.mark.parametrize("group", [ROWS[1:2], ROWS[:6]], ids=["one row", "six rows"])
+def test_totals_with_a_column_of_their_own(group, save):
+    rows = "".join(f",{x},{y}\n" for x, y in group)
+    x, y = np.sum(group, axis=0)
+    path = save("n,x,y\n" + "".join(f"{rows}G{at} Total,{x},{y}\n" for at in range(12)))
+    with pytest.raises(InputError, match="`totals`"):
+        open_path(path, footer=1)
+    assert values(open_path(path, totals=True)).tolist() == group * 12
+
+
+@pytest.mark.parametrize("names", [["Total nitrogen", "Nitrate", "Ammonia"], ["total"]])
+def test_a_name_with_the_word_is_no_total_though_some_rows_add_up(names, save):
+    numbers = np.random.default_rng(0).integers(2, 30, (3_000, 2))
+    lines = (f"{names[(at + 1) % len(names)]},{x},{y}\n" for at, (x, y) in enumerate(numbers))
+    assert open_path(save("n,x,y\n" + "".join(lines))).span == 3_000
 
 
 def test_totals_above_their_rows_and_beside_a_usual_word(save):

@@ -38,7 +38,9 @@ class ParquetTable(Table):
     """One file, or those in a folder or that match a pattern, in the order of their names."""
 
     def __init__(self, path: Path, reading: ReadSettings) -> None:
-        self.label, self.files, self.partitioned = str(path), files_at(path), not path.is_file()
+        self.label, self.files = str(path), files_at(path)
+        folders = {part for file in self.files for part in file.absolute().parent.parts}
+        self.partitioned = any("=" in part for part in folders - set(path.absolute().parts))
         if not self.files:
             raise InputError(f"there is no Parquet file at {path}")
         self.database = connect(thread_count())
@@ -70,9 +72,7 @@ class ParquetTable(Table):
             )
             for field in self.fields
         ]
-        texts: list[Any] = [
-            self._head(at, cell) if self.types[at] == "VARCHAR" else [] for at, cell in enumerate(self.cells)
-        ]
+        texts: list[Any] = [self._head(at, cell, "VARCHAR") for at, cell in enumerate(self.cells)]
         self.speller = Speller(self.database, texts, reading)
 
     def kind(self, position: int) -> Kind | None:
@@ -83,11 +83,11 @@ class ParquetTable(Table):
         if self.types[position] == "VARCHAR":
             return self.speller.sample(position)
         if self.types[position] in ("BIGINT", "UBIGINT"):
-            return self._head(position, self.cells[position])
+            return self._head(position, self.cells[position], self.types[position])
         if self.kind(position) in ("number", None):
             return np.empty(0)
         spelling, expression = self._reader(position, Column(""), self.types[position])
-        return spelling.typed(self._head(position, expression))
+        return spelling.typed(self._head(position, expression, self.types[position]))
 
     def spelled(self, position: int, column: Column) -> Column:
         if self.types[position] == "VARCHAR":
@@ -150,10 +150,12 @@ class ParquetTable(Table):
         # A marker such as -99.9 matches a float32 only in that precision.
         return Spelling(kind), f"coalesce({value}::{'FLOAT' if stored == 'FLOAT' else 'DOUBLE'}, 'NaN')"
 
-    def _head(self, position: int, expression: str) -> np.ndarray:
-        """From the files in which the column has its leading type."""
+    def _head(self, position: int, expression: str, stored: str) -> np.ndarray:
+        """From the files in which the column has this type."""
         field, pairs = self.fields[position], zip(self.files, self.parts, strict=True)
-        files = [file for file, part in pairs if part.get(field) == self.types[position]]
+        files = [file for file, part in pairs if part.get(field) == stored]
+        if not files:
+            return np.empty(0)
         scan = self._scan(files, "union_by_name = true")
         return self._fetch(
             [expression], f"FROM {scan} WHERE {self.cells[position]} IS NOT NULL LIMIT {SAMPLE_ROWS}"

@@ -47,6 +47,7 @@ class Speller:
         self.samples = [
             [cell for cell in map(str.strip, sample) if cell.lower() not in absent] for sample in samples
         ]
+        self.sampled_rows = max(map(len, samples), default=0)
         self._calendars: dict[int, list[tuple[Spelling, np.ndarray]]] = {}
 
     def kind(self, position: int) -> Kind | None:

@@ -1,7 +1,6 @@
 """Rows of totals among the others, which are known by the word "total" in a cell."""
 
 from collections.abc import Sequence
-from itertools import starmap
 
 import numpy as np
 
@@ -11,12 +10,14 @@ from polytorch.data.files.totals import BARE_TOTAL, WORD_TOTAL, among_the_rows, 
 
 WORDED, BARE = 1, 2  # `Total North` is as likely a name, unless its numbers bear it out
 JUDGED_CELLS = 300
+BORNE_OUT = 1 / 3  # the share of such rows that must be sums, as among many a few are by chance
 
 
 class Subtotals:
     def __init__(self, label: str, speller: Speller, training: bool) -> None:
         self._label, self._leaving_out = label, speller.reading.totals is True
-        self.sql = f"greatest({', '.join(starmap(_mark, enumerate(speller.samples)))})"  # each row's mark
+        marks = (_mark(at, sample, speller.sampled_rows) for at, sample in enumerate(speller.samples))
+        self.sql = f"greatest({', '.join(marks)})"  # each row's mark
         self._watching = training and (self._leaving_out or not speller.reading.fits_totals)
 
     def may_be_in(self, data: bytes) -> bool:
@@ -33,18 +34,25 @@ class Subtotals:
             sums, counts = np.diff(sums, axis=0, prepend=0), np.diff([-1, *marked, len(marks)]) - 1
             own = values[marked]
             found, telling = marks[marked] == BARE, ~np.isin(own, (0, 1))  # a flag may be a sum by chance
+            whole = ~np.isnan(own).any(1)
             for side in (slice(-1), slice(1, None)):
-                found |= (is_sum(own, sums[side]) & telling).any(1) & (counts[side] > 1)
-            found &= ~np.isnan(own).any(1)
+                summed = is_sum(own, sums[side])
+                summed &= telling & ((counts[side] > 1) | summed.all(1))[:, None]
+                found |= (summed & (summed.sum(0) >= BORNE_OUT * (whole & (counts[side] > 0)).sum())).any(1)
+            found &= whole
             if found.any():
                 raise among_the_rows(lines[marked[found.argmax()]], self._label)
         return np.arange(len(marks))
 
 
-def _mark(position: int, sample: Sequence[str]) -> str:
-    """Where most cells have the word, as in `Rain total`, it tells what was measured."""
-    cell, sample = f"c{position}", sample[:JUDGED_CELLS]
-    usual = 2 * sum(WORD_TOTAL.search(each) is not None for each in sample) > max(len(sample), 8)
+def _mark(position: int, sample: Sequence[str], rows: int) -> str:
+    """Where most rows have the word, as in `Rain total`, it says what was measured. No blank is sampled."""
+    cell, judged = f"c{position}", sample[:JUDGED_CELLS]
+    share = sum(WORD_TOTAL.search(each) is not None for each in judged) / max(len(judged), 1)
     bare = f"regexp_full_match({cell}, {literal(BARE_TOTAL.pattern)})"
-    worded = "false" if usual else f"regexp_matches({cell}, {literal(WORD_TOTAL.pattern)})"
+    worded = f"regexp_matches({cell}, {literal(WORD_TOTAL.pattern)})"
+    if 2 * share * len(sample) > max(rows, 8):
+        if 2 * sum(BARE_TOTAL.fullmatch(each) is not None for each in judged) > len(judged):
+            return "0"
+        worded = "false"
     return f"CASE WHEN {bare} THEN {BARE} WHEN {worded} THEN {WORDED} ELSE 0 END"

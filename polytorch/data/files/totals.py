@@ -13,7 +13,7 @@ from polytorch.data.files.streams import TAIL_LINES
 from polytorch.errors import InputError
 
 # DuckDB reads these two as well.
-WORD_TOTAL = re.compile(r"(?i)\b(sub)?totals?\b")
+WORD_TOTAL = re.compile(r"(?i)(\b|_)(sub)?totals?(\b|_)")
 BARE_TOTAL = re.compile(r"(?i)\W*((grand|sub)[- ]?)?totals?\W*")
 LABEL = re.compile(r"(((grand|sub)[- ]?)?(totals?|sum|average|avg|mean)(?![^\W_])|.* total$)\W*", re.I)
 # One of these alone may be a name.
