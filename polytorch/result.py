@@ -41,7 +41,7 @@ class Result(Figures, ShownInFull):
 
     model: Polynomial
     fitted: Tensor
-    """The model's `stacked_weights` as the fit left them, on the CPU."""
+    """The model's `stacked_weights` and then its `scales` as the fit left them, flat and on the CPU."""
     schema: Schema
     settings: FitSettings
     run: Path | None = None
@@ -56,9 +56,10 @@ class Result(Figures, ShownInFull):
 
     @property
     def changed(self) -> bool:
-        """Whether the model has been trained since the fit, so that the figures no longer describe it."""
-        weights = self.model.stacked_weights().cpu()
-        return weights.shape != self.fitted.shape or not weights.allclose(self.fitted, rtol=1e-6, atol=1e-30)
+        """Whether the model has been altered since the fit, so that the figures no longer describe it."""
+        now, then, weights = self._values, self.fitted.numpy(), len(self.model.terms) * self.model.targets
+        slack = np.where(np.arange(len(now)) < weights, 1e-6, 1e-14)  # `.float()` rounds only the weights
+        return now.shape != then.shape or not np.allclose(now, then, rtol=slack, atol=1e-30)
 
     @property
     def degree(self) -> int:
@@ -219,12 +220,14 @@ class Result(Figures, ShownInFull):
         return vars(self) | {"_cached": None}
 
     @property
+    def _values(self) -> np.ndarray:
+        parts = (self.model.stacked_weights(), *self.model.scales)
+        return np.concatenate([as_array(each.detach()) for each in parts], axis=None)
+
+    @property
     def _derived(self) -> "_Derived":
         model = self.model
-        state = b"".join(
-            as_array(each.detach()).tobytes()
-            for each in (model.stacked_weights(), model.limits, *model.scales)
-        )
+        state = self._values.tobytes() + as_array(model.limits).tobytes()
         if self._cached is None or self._cached.state != state:
             self._cached = _Derived(state, expand(model, constant=model.settings.intercept or self.changed))
         return self._cached
@@ -260,7 +263,7 @@ class Result(Figures, ShownInFull):
             size = f" for over {AUTO_TERMS:,} terms" if self.terms > AUTO_TERMS else ""
             return f"the covariance was not computed{size}; fit again with inference=True"
         if self.changed:
-            return "the model's weights have changed since the fit; fit again"
+            return "the model has changed since the fit; fit again"
         return None
 
     def _require_plain_curve(self, method: str) -> None:

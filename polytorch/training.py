@@ -9,7 +9,7 @@ from polytorch.analysis.evidence import gather_evidence
 from polytorch.analysis.metrics import measure_gap, predictor, squared_errors
 from polytorch.analysis.targets import PerTarget, per_target
 from polytorch.errors import InputError
-from polytorch.host import Array, as_array
+from polytorch.host import Array, as_array, nimble, to_host
 from polytorch.job import Job
 from polytorch.kernels.reference import Kernels
 from polytorch.model.polynomial import Polynomial
@@ -120,7 +120,7 @@ def _result(
         model.set_weights(weights)
     result = Result(
         model=model,
-        fitted=weights.cpu(),
+        fitted=torch.from_numpy(np.concatenate(to_host(nimble(weights), *problem.basis.numbers), axis=None)),
         schema=job.source.schema,
         settings=job.settings,
         status=solution.status,

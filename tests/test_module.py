@@ -251,6 +251,16 @@ def test_further_training_shows_in_the_equation_and_hides_the_figures(tmp_path):
         assert each.to_dict()["changed"]
 
 
+@pytest.mark.parametrize(("shift", "factor"), [(0, 1.8), (100, 1)])
+def test_another_scaling_is_a_change_and_float32_is_none(shift, factor):
+    x = 1.7e9 + torch.arange(50).double()
+    result, other = (polytorch.fit(x + a, b * (x / 9).sin(), 2) for a, b in ((0, 1), (shift, factor)))
+    result.model.float()
+    assert not result.changed
+    result.model.load_state_dict(other.model.state_dict())
+    assert result.changed
+
+
 def test_a_scaling_from_other_data_is_named_as_the_cause():
     x = torch.linspace(0, 1, 1_000).double()
     model = polytorch.fit(x, x.sin(), degree=9).model

@@ -37,7 +37,7 @@ def describe(result: "Result") -> str:
             f"{result.gap:.1e} from the closed form, which took {result.check_seconds:.3g} s ({method})"
         )
     if result.changed:
-        facts = {"model": facts["model"], "fit": "the weights have changed since, so its figures do not hold"}
+        facts = {"model": facts["model"], "fit": "the model has changed since, so its figures do not hold"}
     if result.schema.unused:
         facts["unused"] = f"{listed(result.schema.unused)} (by default, `inputs` are the columns of numbers)"
     if result.run is not None:
