@@ -3,31 +3,37 @@
 import numpy as np
 import pytest
 import torch
+import triton.language as tl
 
 import polytorch
-from polytorch.kernels.cuda import launch
+from polytorch.kernels.cuda import launch, staircase, streaming, strips
 from polytorch.kernels.cuda.launch import TritonKernels
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from tests.contract import CASES, Case, check_kernels, make_problem
 
-STAIRCASE_CASES = ["weights, targets and huber", "left-out powers", "additive", "pairs", "float32", "one row"]
+TABULATED_CASES = ["weights, targets and huber", "left-out powers", "additive", "pairs", "float32", "one row"]
+KINDS = {"staircase": staircase.Staircase, "strips": strips.Unrolled}
 
 
 @pytest.fixture(autouse=True)
 def few_programs(monkeypatch):
-    """So that a program loops over several tiles, as it does on large data."""
-    monkeypatch.setattr(launch, "PROGRAMS", 4)
+    """So that a program loops over several tiles, as it does on large data. The interpreter has no warps."""
+    monkeypatch.setattr("polytorch.kernels.cuda.method.PROGRAMS", 4)
+    monkeypatch.setattr(staircase, "SHARING_PROGRAMS", 4)
+    monkeypatch.setattr(strips, "WARPS", 1)
 
 
-@pytest.fixture(params=["streaming", "groups", "staircase"])
+@pytest.fixture(params=["streaming", "groups", *KINDS])
 def method(request, monkeypatch):
     if request.param == "groups":
-        monkeypatch.setattr(launch, "FUSED_BYTES", 0)
-        monkeypatch.setattr(launch, "GROUP_BYTES", 32)
-    if request.param == "staircase":
-        monkeypatch.setattr(launch, "UNROLLED_TERMS", 0)
-    return request.param
+        for name, size in (("HELD", 0), ("FUSED", 0), ("GROUP", 32)):
+            monkeypatch.setattr(streaming, f"{name}_BYTES", size)
+    if request.param in KINDS:
+        monkeypatch.setattr(launch, "STREAMED_TERMS", 0)
+        monkeypatch.setattr(TritonKernels, "_for_many_terms", lambda _: KINDS[request.param])
+        monkeypatch.setattr(strips, "TREE_BYTES", 64)
+    return KINDS.get(request.param, streaming.Streaming)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -37,9 +43,9 @@ def test_contract(name):
     check_kernels(TritonKernels, case._replace(limits=case.limits[:12]), "cpu")
 
 
-@pytest.mark.parametrize("name", STAIRCASE_CASES)
-def test_contract_on_the_staircase(name, monkeypatch):
-    monkeypatch.setattr(launch, "UNROLLED_TERMS", 0)
+@pytest.mark.parametrize("method", KINDS, indirect=True)
+@pytest.mark.parametrize("name", TABULATED_CASES)
+def test_contract_on_a_table(name, method):
     check_kernels(TritonKernels, CASES[name], "cpu")
 
 
@@ -54,14 +60,13 @@ def test_contract_on_the_staircase(name, monkeypatch):
     ids=["high degree", "many whitened inputs", "many inputs", "constant inputs"],
 )
 def test_rare_shapes(case, monkeypatch):
-    monkeypatch.setattr(launch, "PROGRAMS", 4096)
+    monkeypatch.setattr(staircase, "SHARING_PROGRAMS", 4096)
     check_kernels(TritonKernels, case, "cpu")
 
 
 def test_chunks_shrink_when_memory_runs_out(method, monkeypatch):
     monkeypatch.setattr(launch, "LEAST_SCRATCH_BYTES", 1)
-    kind = launch.Staircase if method == "staircase" else launch.Streaming
-    accumulate, sizes = kind.accumulate, []
+    accumulate, sizes = method.accumulate, []
 
     def cramped(self, rows, *arguments):
         if len(rows) > 128:
@@ -69,9 +74,9 @@ def test_chunks_shrink_when_memory_runs_out(method, monkeypatch):
         sizes.append(len(rows))
         return accumulate(self, rows, *arguments)
 
-    monkeypatch.setattr(kind, "accumulate", cramped)
+    monkeypatch.setattr(method, "accumulate", cramped)
     monkeypatch.setattr(launch, "SCRATCH_BYTES", 2**20)
-    monkeypatch.setattr(launch.Streaming, "LONGEST_SPAN", 128)
+    monkeypatch.setattr(streaming, "LONGEST_SPAN", 128)
     basis, rows, weights, _ = make_problem(Case(150, (2, 2), 2), "cpu")
     kernels, reference = TritonKernels(basis), Kernels(basis)
     torch.testing.assert_close(kernels.gradient(rows, weights), reference.gradient(rows, weights))
@@ -102,7 +107,7 @@ def test_offsets_past_32_bits(method, tmp_path):
 
 def test_a_whole_fit_reaches_least_squares(monkeypatch):
     monkeypatch.setattr("polytorch.job.choose_kernels", lambda *_: TritonKernels)
-    monkeypatch.setattr(launch, "LANES", 1024)  # the interpreter pays per tile, not per row
+    monkeypatch.setattr(streaming, "LANES", tl.constexpr(1024))  # the interpreter pays per tile, not per row
     random = np.random.default_rng(0)
     x = random.normal(size=(12_000, 2)) @ [[1.0, 0.9], [0.0, 0.3]] + 50
     y = np.sin(x[:, 0]) * x[:, 1] + random.normal(size=len(x))

@@ -11,6 +11,7 @@ from polytorch.kernels.reference import Kernels
 SMALL_WORK = 1_000_000
 SMALL_ROWS = 10_000
 UNROLLED_ROWS = 1_000_000
+LONG_WORK = 1e10  # on a GPU
 TARGET_TERMS = 3  # what each further target costs it
 
 
@@ -30,9 +31,9 @@ def choose_kernels(
     if (obstacle := _triton_obstacle(device)) is not None:
         warn(f"the GPU runs plain torch operations, which are slower than the Triton kernels: {obstacle}")
         return Kernels
-    from polytorch.kernels.cuda.launch import TritonKernels
+    from polytorch.kernels.cuda.launch import LongTritonKernels, TritonKernels
 
-    return TritonKernels
+    return LongTritonKernels if rows * terms >= LONG_WORK else TritonKernels
 
 
 @cache

@@ -1,19 +1,43 @@
-"""What all kernels share: reading the user's matrices, the loss, and the summary of columns.
+"""What all kernels share: loads, the loss, and trees of terms.
 
 Rows past the end are read as the last row and given no weight, since any made-up value might overflow.
 Loops with a bound that is known only at run time use `while`, which Triton's interpreter can run.
+Tuples stand for arrays of registers, and the compiler drops the entries that go unused.
 """
 
 import triton
 import triton.language as tl
 
+LANES = tl.constexpr(32)
+
 # One compilation serves every size, stride and alignment of the user's arrays.
 kernel = triton.jit(
     do_not_specialize=[
         *("x", "x_row", "x_column", "y", "y_row", "y_column", "weight", "weight_row"),
-        *("rows", "span", "targets", "inputs", "slots", "pure", "factors", "blocks"),
+        *("rows", "span", "targets", "inputs", "slots", "pure", "factors", "blocks", "count"),
     ]
 )
+
+
+@triton.jit
+def aligned(pointer: tl.tensor) -> tl.tensor:
+    """A pointer that is a multiple of 16 already. Seeing that, the assembler merges neighbouring loads."""
+    return (pointer.to(tl.int64) & ~15).to(pointer.dtype)
+
+
+@triton.jit
+def load_all(values: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    loaded: tl.tuple = ()
+    for at in tl.static_range(COUNT):
+        loaded += (tl.load(values + at),)
+    return loaded
+
+
+@triton.jit
+def rows_from(start: tl.tensor, stop: tl.tensor, offset: tl.tensor) -> tl.tuple:
+    """The rows at these offsets from `start`, the last one standing in past `stop`, and which are real."""
+    last = tl.minimum(stop - 1 - start, 2**30).to(tl.int32)
+    return start + tl.minimum(offset, last), offset <= last
 
 
 @triton.jit
@@ -50,48 +74,48 @@ def pull_and_lever(prediction: tl.tensor, outcome: tl.tuple, aim: tl.tuple, insi
     return tl.where(inside, pull, 0.0), lever
 
 
-@triton.jit(do_not_specialize=["values", "weight", "weight_row", "rows", "span", "columns", "pivot"])
-def summarise(
-    values: tl.tensor,
-    row_stride: tl.tensor,  # a stride of 1 is compiled in, so that loads coalesce along it
-    column_stride: tl.tensor,
-    weight: tl.tensor,
-    weight_row: tl.int64,
-    rows: tl.int64,
-    span: tl.int64,
-    columns: tl.int64,
-    pivot: tl.tensor,
-    out: tl.tensor,  # (4, programs, columns)
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """`Kernels.summarise` of `span` rows and COLUMNS columns."""
-    part = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    present = column < columns
-    origin = tl.load(pivot + column, present, 0.0)[None, :]
-    low = tl.full((ROWS, COLUMNS), float("inf"), values.dtype.element_ty)
-    high = -low
-    linear = tl.zeros((ROWS, COLUMNS), tl.float64)
-    square = linear
-    start = part * span
-    stop = tl.minimum(start + span, rows)
-    while start < stop:
-        row = (start + tl.arange(0, ROWS))[:, None]
-        inside = (row < stop) & present[None, :]
-        value = tl.load(values + row * row_stride + column[None, :] * column_stride, inside, 0.0)
-        low = tl.where(inside & (value < low), value, low)
-        high = tl.where(inside & (value > high), value, high)
-        offset = tl.where(inside, value.to(tl.float64) - origin, 0.0)
-        weighted = offset
-        if weight is not None:
-            weighted = offset * tl.load(weight + row * weight_row, row < stop, 0.0)
-        linear += weighted
-        square += weighted * offset
-        start += ROWS
-    out += part * columns + column
-    plane = tl.num_programs(0) * columns
-    tl.store(out, tl.min(low, 0), present)
-    tl.store(out + plane, tl.max(high, 0), present)
-    tl.store(out + 2 * plane, tl.sum(linear, 0), present)
-    tl.store(out + 3 * plane, tl.sum(square, 0), present)
+@triton.jit
+def combine(table: tl.tuple, weights: tl.tuple, TREE: tl.constexpr) -> tl.tensor:
+    """Σ weight · term over a `layout.Tree`, by Horner's rule: one multiply-add per term."""
+    stack = weights[:1]
+    for cell in tl.static_range(1, len(weights)):
+        stack += (weights[cell],)
+        # Close the subtrees that the next cell is not in.
+        for depth in tl.static_range(
+            len(TREE.paths[cell]) - 1, max(len(TREE.paths[(cell + 1) % TREE.size]) - 2, -1), -1
+        ):
+            closed = tl.fma(table[TREE.paths[cell][depth]], stack[depth + 1], stack[depth])
+            stack = stack[:depth]
+            stack += (closed,)
+    return stack[0]
+
+
+@triton.jit
+def add_terms(sums: tl.tuple, table: tl.tuple, pull: tl.tensor, TREE: tl.constexpr) -> tl.tuple:
+    """Each sum plus pull · term, over any stretch of a `layout.Tree`."""
+    stack: tl.tuple = (pull,)
+    added: tl.tuple = ()
+    for cell in tl.static_range(len(sums)):
+        if len(TREE.paths[cell]) == 0:
+            added += (sums[cell] + pull,)
+        else:
+            stack = stack[: len(TREE.paths[cell])]
+            for depth in tl.static_range(len(stack), len(TREE.paths[cell])):
+                stack += (stack[depth - 1] * table[TREE.paths[cell][depth - 1]],)
+            added += (tl.fma(stack[-1], table[TREE.paths[cell][-1]], sums[cell]),)
+    return added
+
+
+@triton.jit
+def side_by_side(parts: tl.tuple) -> tl.tensor:
+    """(rows, a power of two), padded with zeros. A store for each part would take long to compile."""
+    ROWS: tl.constexpr = parts[0].shape[0]
+    WIDTH: tl.constexpr = triton.next_power_of_2(len(parts))
+    parts += (tl.zeros_like(parts[0]),) * (WIDTH - len(parts))
+    for _ in tl.static_range(9):
+        if len(parts) > 1:
+            joined: tl.tuple = ()
+            for at in tl.static_range(len(parts) // 2):
+                joined += (tl.join(parts[at], parts[at + len(parts) // 2]),)
+            parts = joined
+    return parts[0].reshape(ROWS, WIDTH)

@@ -1,63 +1,59 @@
-"""Kernels for many terms: the blocks of the staircase as small matrix products. See `layout.Blocks`.
+"""Any plan of terms, as small matrix products: see `layout.Blocks`. One compilation serves every model."""
 
-The plan is data here, so one compilation serves every model. The table is (tiles, slots, TILE).
-"""
-
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from polytorch.kernels.basis import Basis
 from polytorch.kernels.cuda import layout
-from polytorch.kernels.cuda.common import kernel, load_aim, load_outcome, pull_and_lever
+from polytorch.kernels.cuda.common import kernel
+from polytorch.kernels.cuda.layout import Numbers, cut_blocks
+from polytorch.kernels.cuda.method import count, span_for
+from polytorch.kernels.cuda.table import TILE, Tabulated
 
-TILE = tl.constexpr(64)  # rows
-DEPTH = tl.constexpr(32)  # of one matrix product
+ROWS, DEPTH = tl.constexpr(64), tl.constexpr(32)  # to predict at once, and of one matrix product
 INNER, OUTER = tl.constexpr(layout.INNER), tl.constexpr(layout.OUTER)
 PRODUCT_SLOTS = tl.constexpr(layout.PRODUCT_SLOTS)
+LONGEST_SPAN = 1024
+SHARING_PROGRAMS = 4096
 
 
-@triton.jit
-def _standardised(
-    x: tl.tensor, x_column: tl.tensor, plan: tl.tensor, frame: tl.tensor, at: tl.tensor
-) -> tl.tensor:
-    value = tl.load(x + tl.load(plan + 2 * at).to(tl.int64) * x_column).to(tl.float64)
-    return (value - tl.load(frame + 2 * at)) * tl.load(frame + 2 * at + 1)
+class Staircase(Tabulated):
+    def __init__(self, basis: Basis, numbers: Numbers, dtype: torch.dtype) -> None:
+        blocks = cut_blocks(basis.terms)
+        super().__init__(basis, numbers, dtype, blocks.cells, len(blocks.inner) * INNER.value * OUTER.value)
+        self._products, inner, outer = map(self.upload, blocks[:3])
+        self._pure, self.slots = self.slots, self.slots + blocks.products.shape[1]
+        self._blocks = (self.slots, inner, outer, len(inner))
 
+    def row_bytes(self, targets: int) -> float:
+        return (self.slots + targets) * self.dtype.itemsize + 8 * targets * self.cell_count / LONGEST_SPAN
 
-@kernel
-def tabulate_powers(
-    x: tl.tensor,
-    x_row: tl.int64,
-    x_column: tl.int64,
-    rows: tl.int64,
-    inputs: tl.int32,
-    plan: tl.tensor,  # (inputs + 1, 2): each input's column and first slot
-    frame: tl.tensor,
-    mixing: tl.tensor,
-    recurrence: tl.tensor,
-    table: tl.tensor,
-    slots: tl.int32,
-) -> None:
-    """φ of one input for one tile. Compiled with no implicit multiply-adds: `u - shift` rounds on its own."""
-    at, tile = tl.program_id(0) % inputs, (tl.program_id(0) // inputs).to(tl.int64)
-    x += tl.minimum(tile * TILE + tl.arange(0, TILE), rows - 1) * x_row
-    table += tile * slots * TILE + tl.arange(0, TILE)
-    u = _standardised(x, x_column, plan, frame, at).to(table.dtype.element_ty)
-    if mixing is not None:
-        u *= tl.load(mixing + at * inputs + at)
-        earlier = 0
-        while earlier < at:
-            plain = _standardised(x, x_column, plan, frame, earlier).to(u.dtype)
-            u = tl.fma(plain, tl.load(mixing + at * inputs + earlier), u)
-            earlier += 1
-    before, value = tl.full((TILE,), 0, u.dtype), tl.full((TILE,), 1, u.dtype)
-    if at == 0:
-        tl.store(table, value)
-    slot, stop = tl.load(plan + 2 * at + 1), tl.load(plan + 2 * at + 3)
-    while slot < stop:
-        step = recurrence + 3 * slot - 3
-        before, value = value, tl.fma(u - tl.load(step), value, before * tl.load(step + 1))
-        tl.store(table + slot * TILE, value * tl.load(step + 2))
-        slot += 1
+    def tabulate(self, x: Tensor) -> Tensor:
+        table = super().tabulate(x)
+        if parts := self._products.shape[1] // PRODUCT_SLOTS.value:
+            tabulate_products[(len(table) * parts,)](
+                self._products, len(self._products), table, self.slots, self._pure, enable_fp_fusion=True
+            )
+        return table
+
+    def predict_from(self, table: Tensor, cells: Tensor) -> Tensor:
+        rows = len(table) * TILE.value
+        tasks = rows // ROWS.value * len(cells)
+        shares = min(max(SHARING_PROGRAMS // tasks, 1), self._blocks[-1])  # so that few rows fill the card
+        out = cells.new_empty(shares, len(cells), rows)
+        predict[tasks, shares](table, rows, len(cells), *self._blocks, cells, out, enable_fp_fusion=True)
+        return out.sum(0) if shares > 1 else out[0]
+
+    def sum_terms(self, table: Tensor, pulls: Tensor) -> Tensor:
+        (targets, rows), tasks = pulls.shape, len(pulls) * self._blocks[-1]
+        span = span_for(rows * tasks, TILE.value, LONGEST_SPAN)
+        out = self.aims.new_empty(count(rows, span), targets, self.cell_count)
+        accumulate[(len(out) * tasks,)](
+            table, rows, span, targets, *self._blocks, pulls, out, enable_fp_fusion=True
+        )
+        return out.sum(0)
 
 
 @kernel
@@ -93,81 +89,63 @@ def _halves(tile: tl.tensor, offsets: tl.tuple) -> tl.tensor:
 @kernel
 def predict(
     table: tl.tensor,
-    slots: tl.int32,
     rows: tl.int64,
     targets: tl.int32,
+    slots: tl.int32,
     inner: tl.tensor,
     outer: tl.tensor,
     blocks: tl.int32,
     weights: tl.tensor,  # (targets, blocks, INNER, OUTER)
     out: tl.tensor,  # (shares, targets, rows)
 ) -> None:
-    """One share of the blocks' part in one target's predictions for one tile."""
-    target, tile = (tl.program_id(0) % targets).to(tl.int64), (tl.program_id(0) // targets).to(tl.int64)
-    table += tile * slots * TILE + tl.arange(0, TILE)
+    """One share of the blocks' part in one target's predictions for ROWS rows."""
+    target, part = (tl.program_id(0) % targets).to(tl.int64), (tl.program_id(0) // targets).to(tl.int64)
+    table += part * ROWS // TILE * slots * TILE + part % (TILE // ROWS) * ROWS + tl.arange(0, ROWS)
     weights += (
         target * blocks * INNER * OUTER + tl.arange(0, DEPTH)[:, None] * OUTER + tl.arange(0, OUTER)[None, :]
     )
-    total = tl.full((TILE, OUTER), 0, weights.dtype.element_ty)
+    total = tl.full((ROWS, OUTER), 0, weights.dtype.element_ty)
     block = tl.program_id(1)
     while block < blocks:
-        mixed = tl.full((TILE, OUTER), 0, total.dtype)
+        mixed = tl.full((ROWS, OUTER), 0, total.dtype)
         for start in tl.static_range(0, INNER, DEPTH):
             inners = _halves(table, _offsets(inner + 2 * block * INNER + start + tl.arange(0, DEPTH), INNER))
             cells = tl.load(weights + (block * INNER + start) * OUTER)
             mixed = tl.dot(inners.T, cells, mixed, input_precision="ieee", out_dtype=total.dtype)
         total += mixed * _halves(table, _offsets(outer + 2 * block * OUTER + tl.arange(0, OUTER), OUTER)).T
         block += tl.num_programs(1)
-    row = tile * TILE + tl.arange(0, TILE)
-    tl.store(out + (tl.program_id(1) * targets + target) * rows + row, tl.sum(total, 1), row < rows)
+    out += (tl.program_id(1) * targets + target) * rows + part * ROWS
+    tl.store(out + tl.arange(0, ROWS), tl.sum(total, 1))
 
 
 @kernel
 def accumulate(
-    y: tl.tensor,
-    y_row: tl.int64,
-    y_column: tl.int64,
-    weight: tl.tensor,
-    weight_row: tl.int64,
+    table: tl.tensor,
     rows: tl.int64,
     span: tl.int64,
     targets: tl.int32,
-    aims: tl.tensor,
-    huber: tl.tensor,
-    table: tl.tensor,
     slots: tl.int32,
     inner: tl.tensor,
     outer: tl.tensor,
     blocks: tl.int32,
-    predictions: tl.tensor,  # (targets, rows)
-    out: tl.tensor,  # (parts, targets, cells + 1), in float64
+    pulls: tl.tensor,  # (targets, rows)
+    out: tl.tensor,  # (parts, targets, cells), in float64
 ) -> None:
-    """One block's sums over `span` rows, for one target. The first block sums the loss."""
+    """One block's sums over `span` rows, for one target."""
     block, task = tl.program_id(0) % blocks, (tl.program_id(0) // blocks).to(tl.int64)
-    target, start = task % targets, task // targets * span
+    pulls += task % targets * rows + tl.arange(0, DEPTH)
+    start = task // targets * span
     stop = tl.minimum(start + span, rows)
-    aim = load_aim(aims, huber, target)
     inner_offsets = _offsets(inner + 2 * block * INNER + tl.arange(0, INNER), INNER)
     outer_offsets = _offsets(outer + 2 * block * OUTER + tl.arange(0, OUTER), OUTER)
     sums = tl.full((INNER, OUTER), 0, table.dtype.element_ty)
-    loss = tl.full((DEPTH,), 0, sums.dtype)
     while start < stop:
-        row = tl.minimum(start + tl.arange(0, DEPTH), stop - 1)
-        outcome = load_outcome(y + target * y_column, y_row, weight, weight_row, row)
-        prediction = tl.load(predictions + target * rows + row)
-        pull, lever = pull_and_lever(prediction, outcome, aim, start + tl.arange(0, DEPTH) < stop)
-        tile = (
-            table
-            + start // TILE * slots * TILE
-            + start // DEPTH % (TILE // DEPTH) * DEPTH
-            + tl.arange(0, DEPTH)
+        tile = table + start // TILE * slots * TILE + start // DEPTH % (TILE // DEPTH) * DEPTH
+        tile += tl.arange(0, DEPTH)
+        outers = _halves(tile, outer_offsets) * tl.load(pulls + start)[None, :]
+        sums = tl.dot(
+            _halves(tile, inner_offsets), outers.T, sums, input_precision="ieee", out_dtype=sums.dtype
         )
-        inners, outers = _halves(tile, inner_offsets), _halves(tile, outer_offsets) * pull[None, :]
-        sums = tl.dot(inners, outers.T, sums, input_precision="ieee", out_dtype=sums.dtype)
-        loss += pull * lever
         start += DEPTH
-    out += task * (blocks * INNER * OUTER + 1)
     cell = (block * INNER + tl.arange(0, INNER)[:, None]) * OUTER + tl.arange(0, OUTER)[None, :]
-    tl.store(out + cell, sums.to(tl.float64))
-    if block == 0:
-        tl.store(out + blocks * INNER * OUTER, tl.sum(loss.to(tl.float64)))
+    tl.store(out + task * blocks * INNER * OUTER + cell, sums.to(tl.float64))
