@@ -4,13 +4,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from contextvars import copy_context
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Answer = TypeVar("Answer")
 
 
-def map_ahead(
+def map_ahead[Item, Answer](
     function: Callable[[Item], Answer], items: Iterable[Item], pool: Executor, ahead: int
 ) -> Iterator[Answer]:
     """`pool.map`, but taking only this many items beyond the one whose answer is awaited."""

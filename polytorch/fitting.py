@@ -22,6 +22,7 @@ from polytorch.solvers.monitor import Logger
 from polytorch.threads import calculating
 from polytorch.training import solve, train
 from polytorch.verdict import warn_about
+lazy from polytorch.report.tensorboard import TensorBoardLogger
 
 
 def fit(
@@ -55,8 +56,6 @@ def fit(
             with fitting(), suppress(WrongGuess):
                 return train(Job.survey(source, parsed, guessing=True).with_degree())
         return fit_source(source, parsed, Logger(), model)
-    from polytorch.report.tensorboard import TensorBoardLogger
-
     return fit_source(source, parsed, TensorBoardLogger(Path(log_dir)), model)
 
 

@@ -9,7 +9,7 @@ Code that serves both devices takes `nimble(tensor)`, works on it with operators
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Array = NDArray[np.float64]
-Values = TypeVar("Values", Array, Tensor)
-Nimble: TypeAlias = Any  # an array on a CPU, and a tensor elsewhere
+type Nimble = Any  # an array on a CPU, and a tensor elsewhere
 CPU = torch.device("cpu")
 CACHED_VALUES = 2**15  # a few arrays of this size fit in the cache of one core
 

@@ -69,7 +69,7 @@ class Job:
     seconds: float = 0.0  # spent so far
 
     @classmethod
-    def prepare(cls, source: Source, settings: FitSettings, progress: Progress | None = None) -> "Job":
+    def prepare(cls, source: Source, settings: FitSettings, progress: Progress | None = None) -> Job:
         return cls.survey(source, settings, progress).with_degree()
 
     @classmethod
@@ -80,7 +80,7 @@ class Job:
         progress: Progress | None = None,
         workers: Workers | None = None,
         guessing: bool = False,
-    ) -> "Job":
+    ) -> Job:
         """Every worker runs this, so none of its branches may depend on how a processor rounds.
 
         With `guessing`, the survey may be a guess, and training may then raise `WrongGuess`.
@@ -115,7 +115,7 @@ class Job:
             source, settings, kernels, selection, coverage, search, seconds=time.perf_counter() - started
         )
 
-    def with_degree(self) -> "Job":
+    def with_degree(self) -> Job:
         """This job at the best degree up to its own, if it is searching for one."""
         if not self.searching:
             return self

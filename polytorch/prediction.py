@@ -30,18 +30,18 @@ FOLDED_MEAN = 16  # a mean of up to this many deviations joins the bias, which s
 
 
 @calculating()
-def predict(result: "Result", x: Any, check_range: bool = True) -> Any:
+def predict(result: Result, x: Any, check_range: bool = True) -> Any:
     return _like(x, result, predict_batches(result, as_inputs(x, result.schema), check_range))
 
 
 @calculating()
-def interval(result: "Result", x: Any, level: float, kind: IntervalKind, weight: Any) -> tuple[Any, Any]:
+def interval(result: Result, x: Any, level: float, kind: IntervalKind, weight: Any) -> tuple[Any, Any]:
     batches = interval_batches(result, as_inputs(x, result.schema), level, kind, weight)
     lower, upper = zip(*(bounds for _, *bounds in batches), strict=True)
     return _like(x, result, lower), _like(x, result, upper)
 
 
-def differentiate(result: "Result", x: Any, order: int) -> Any:
+def differentiate(result: Result, x: Any, order: int) -> Any:
     if not isinstance(order, int | np.integer) or order < 1:
         raise InputError(f"order should be a whole number from 1 up, not {order!r}")
     order = min(order, result.degree + 1)  # zero from there on
@@ -50,7 +50,7 @@ def differentiate(result: "Result", x: Any, order: int) -> Any:
     return _like(x, result, (derivative(result.model, chunk, order) for chunk in chunks))
 
 
-def predict_batches(result: "Result", source: Source, check_range: bool = True) -> Iterator[Tensor]:
+def predict_batches(result: Result, source: Source, check_range: bool = True) -> Iterator[Tensor]:
     """(rows, targets) in the targets' units, for consecutive batches of the source; at least one.
 
     After the last, it warns of rows outside the fitted range unless `check_range` is false.
@@ -60,7 +60,7 @@ def predict_batches(result: "Result", source: Source, check_range: bool = True) 
 
 
 def interval_batches(
-    result: "Result",
+    result: Result,
     source: Source,
     level: float = 0.95,
     kind: IntervalKind = "prediction",
@@ -101,11 +101,11 @@ def _row_weights(weight: Any, source: Source) -> Tensor:
     return values.detach().to(source.device, torch.float64).expand(source.span)
 
 
-def _kernels(result: "Result", source: Source) -> type[Kernels]:
+def _kernels(result: Result, source: Source) -> type[Kernels]:
     return choose_kernels(source.device, source.span, len(result.model.terms))
 
 
-def _evaluated(result: "Result", source: Source, check_range: bool) -> Iterator[tuple[Tensor, Tensor]]:
+def _evaluated(result: Result, source: Source, check_range: bool) -> Iterator[tuple[Tensor, Tensor]]:
     """Batches of inputs with the polynomial's values, which are logarithms for a target in `log`."""
     model, basis = result.model, result.model.basis(source.device)
     kernels = _kernels(result, source)(basis)
@@ -122,14 +122,14 @@ def _evaluated(result: "Result", source: Source, check_range: bool) -> Iterator[
         yield x, predictions if folded else predictions.add_(basis.scales.target_center)
 
 
-def _without_logs(result: "Result", values: Tensor) -> Tensor:
+def _without_logs(result: Result, values: Tensor) -> Tensor:
     for at, column in enumerate(result.schema.targets):
         if column.log:
             values[:, at].exp_()
     return values
 
 
-def _inputs(result: "Result", source: Source, check_range: bool) -> Iterator[Tensor]:
+def _inputs(result: Result, source: Source, check_range: bool) -> Iterator[Tensor]:
     low, high = np.array(result.input_low), np.array(result.input_high)
     low, high = low - RANGE_SLACK * (high - low), high + RANGE_SLACK * (high - low)
     kernels, rows, outside, culprits = _kernels(result, source), 0, 0, set[int]()
@@ -174,7 +174,7 @@ def _blocks(x: Tensor, values: int) -> tuple[Tensor, ...]:
     return (x,) if x.shape[0] <= size else x.split(size)
 
 
-def _like(x: Any, result: "Result", batches: Iterable[Tensor]) -> Any:
+def _like(x: Any, result: Result, batches: Iterable[Tensor]) -> Any:
     """The batches as one array or, for a tensor, one tensor, shaped as the training targets were."""
     parts = list(batches)
     values = parts[0] if len(parts) == 1 else torch.cat(parts)

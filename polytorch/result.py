@@ -4,11 +4,12 @@ import math
 import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic_core import to_jsonable_python
 from torch import Tensor
+lazy from matplotlib.figure import Figure
 
 from polytorch import prediction
 from polytorch.analysis.equation import Equation, Expansion, expand, label, term_name
@@ -27,9 +28,8 @@ from polytorch.report.description import describe
 from polytorch.report.summary import Summary, summarise
 from polytorch.report.text import ShownInFull
 from polytorch.settings import FitSettings
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from polytorch.report.pictures import plot
+lazy from polytorch.storage import save
 
 ByTerm = dict[tuple[int, ...], PerTarget]
 ExportFormat = Literal["python", "c", "latex"]
@@ -48,7 +48,7 @@ class Result(Figures, ShownInFull):
     """The run's folder, if the fit came from a config or a command."""
     evidence: Evidence | None = None
     """What inference is derived from, if the fit gathered it."""
-    _cached: "_Derived | None" = field(default=None, init=False)
+    _cached: _Derived | None = field(default=None, init=False)
 
     @property
     def converged(self) -> bool:
@@ -94,10 +94,8 @@ class Result(Figures, ShownInFull):
         """The equation, before it is set as text or LaTeX."""
         return Equation.of(self.model, self.expansion, *self._ranges)
 
-    def plot(self, x: Any, y: Any) -> "Figure":
+    def plot(self, x: Any, y: Any) -> Figure:
         """A picture of the fit beside these rows."""
-        from polytorch.report.pictures import plot
-
         return plot(self, x, y)
 
     # Inference. Where there is none, `summary` says why, and the others raise an `InputError` that does.
@@ -180,8 +178,6 @@ class Result(Figures, ShownInFull):
 
         It replaces an earlier save, but a run's model or another program's file only with `overwrite`.
         """
-        from polytorch.storage import save
-
         return save(self, Path(path), overwrite)
 
     def to_dict(self) -> dict[str, Any]:
@@ -225,7 +221,7 @@ class Result(Figures, ShownInFull):
         return np.concatenate([as_array(each.detach()) for each in parts], axis=None)
 
     @property
-    def _derived(self) -> "_Derived":
+    def _derived(self) -> _Derived:
         model = self.model
         state = self._values.tobytes() + as_array(model.limits).tobytes()
         if self._cached is None or self._cached.state != state:

@@ -21,7 +21,7 @@ try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
     from sklearn.utils.validation import assert_all_finite, check_array, check_is_fitted, validate_data
 except ImportError as error:
-    raise ImportError("polytorch.sklearn needs scikit-learn 1.6 or later; install it with pip") from error
+    raise ImportError("polytorch.sklearn needs scikit-learn 1.10 or later; install it with pip") from error
 
 FLOATS = (np.float64, np.float32)
 MOMENTS = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
-from polytorch.ahead import Answer, Item, map_ahead
+from polytorch.ahead import map_ahead
 
 UNBUFFERED_VALUES = 1024  # to broadcast over shorter lines than this, NumPy first copies them
 
@@ -76,12 +76,12 @@ def threaded_torch(worthwhile: bool) -> Iterator[None]:
         _swap_torch_threads(*counts)
 
 
-def assist(function: Callable[[], Answer]) -> Future[Answer]:
+def assist[Answer](function: Callable[[], Answer]) -> Future[Answer]:
     """Start work beside the caller's own. It waits its turn while the other threads are all busy."""
     return _pool(max(thread_count() - 1, 1)).submit(copy_context().run, function)
 
 
-def in_parallel(function: Callable[[Item], Answer], items: Iterable[Item]) -> Iterator[Answer]:
+def in_parallel[Item, Answer](function: Callable[[Item], Answer], items: Iterable[Item]) -> Iterator[Answer]:
     """`map` on the pool, in order, reading only a few items ahead."""
     threads = thread_count()
     items = iter(items)

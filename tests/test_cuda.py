@@ -2,7 +2,6 @@
 
 import sys
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -209,14 +208,11 @@ def test_running_out_of_memory_is_explained(solve, pretended, monkeypatch):
         solve(*make_rows(), 3, device="cuda")
 
 
-@pytest.mark.parametrize(
-    ("installed", "cause"), [(None, "not installed"), (SimpleNamespace(__version__="3.1.0"), "is at 3.1.0")]
-)
-def test_without_triton_the_reference_runs_and_says_so(installed, cause, pretended, monkeypatch):
-    monkeypatch.setitem(sys.modules, "triton", installed)
+def test_without_triton_the_reference_runs_and_says_so(pretended, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(kernels, "_triton_obstacle", kernels._triton_obstacle.__wrapped__)
     monkeypatch.setattr(kernels, "SMALL_ROWS", 0)
-    with pytest.warns(PolytorchWarning, match=cause) as caught:
+    with pytest.warns(PolytorchWarning, match="not installed") as caught:
         result = polytorch.fit(*make_rows(), 3, device="cuda")
     assert (len(caught), result.backend, result.converged) == (1, "torch", True)
 

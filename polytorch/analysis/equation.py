@@ -52,7 +52,7 @@ class Equation:
     sizes: Array  # (terms, targets), in units of each target's spread
 
     @classmethod
-    def of(cls, model: Polynomial, plain: Expansion, low: Array, high: Array, spread: Array) -> "Equation":
+    def of(cls, model: Polynomial, plain: Expansion, low: Array, high: Array, spread: Array) -> Equation:
         """In plain powers if they do not cancel; otherwise around round numbers mid-range."""
         equation = cls(plain, plain.sizes(low, high, spread))
         if equation.cancellation <= SHIFT_ABOVE:

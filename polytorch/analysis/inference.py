@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+lazy from scipy.special import fdtrc, stdtr, stdtrit
 
 from polytorch.analysis.equation import Array
 from polytorch.analysis.evidence import Evidence
@@ -91,14 +92,10 @@ class Inference:
 
     @property
     def p_values(self) -> Array:
-        from scipy.special import stdtr
-
         return 2 * stdtr(self.degrees_of_freedom, -abs(self.t_values))
 
     def quantile(self, level: float) -> float:
         """How many standard errors a two-sided interval of this level reaches."""
-        from scipy.special import stdtrit
-
         if isinstance(level, str | None) or not 0 < level < 1:
             raise InputError(f"level should be between 0 and 1, such as 0.95, not {level!r}")
         return -float(stdtrit(self.degrees_of_freedom, (1 - level) / 2))
@@ -130,8 +127,6 @@ class Inference:
         return self._f_test(self._nested[0], self._nested[-1])
 
     def _f_test(self, smaller: tuple[int, Tensor], larger: tuple[int, Tensor]) -> FTest:
-        from scipy.special import fdtrc
-
         added = larger[0] - smaller[0]
         length = ((larger[1] - smaller[1]).norm(dim=0) * self.evidence.scales.target_scale).numpy()
         with np.errstate(divide="ignore", invalid="ignore"):

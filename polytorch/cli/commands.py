@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` does not wait for torch."""
+"""The commands. What they need is imported lazily, so that `--help` does not wait for torch."""
 
 import json
 import signal
@@ -7,7 +7,7 @@ from functools import partial
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
@@ -15,9 +15,9 @@ import polytorch
 from polytorch.cli.flags import given, with_flags
 from polytorch.data.settings import DataSettings, ReadSettings
 from polytorch.errors import InputError, PolytorchError
-
-if TYPE_CHECKING:
-    from polytorch.result import Result
+lazy from polytorch.cli.predictions import open_rows, write_intervals, write_predictions
+lazy from polytorch.cli.startup import start
+lazy from polytorch.result import Result
 
 app = Typer(
     add_completion=False,
@@ -126,8 +126,6 @@ def predict(
     **flags: Any,
 ) -> None:
     """Print CSV with a prediction for each row of a file."""
-    from polytorch.cli.predictions import open_rows, write_intervals, write_predictions
-
     result = polytorch.load(run)
     source = open_rows(result, file, given(flags), as_trained)
     if interval or kind or level is not None:
@@ -179,8 +177,6 @@ def _degree(text: str) -> str | list[str]:
 def _train(
     config: Path | dict[str, Any], overrides: list[str] | None, resume: bool, summary: bool, as_json: bool
 ) -> None:
-    from polytorch.cli.startup import start
-
     if summary and as_json:
         raise InputError("--summary prints a table, so it cannot go with --json; leave one out")
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -193,7 +189,7 @@ def _train(
         signal.signal(signal.SIGTERM, before)
 
 
-def _show(result: "Result", summary: bool, as_json: bool) -> None:
+def _show(result: Result, summary: bool, as_json: bool) -> None:
     print(json.dumps(result.to_dict(), allow_nan=False) if as_json else result, flush=True)
     if summary:
         print(f"\n{result.summary()}", flush=True)

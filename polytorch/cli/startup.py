@@ -5,37 +5,29 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 from polytorch.experiment.config import ConfigSource, load_config
-
-if TYPE_CHECKING:
-    from polytorch.experiment.running import Show
+lazy from polytorch.data.files import open_file
+lazy from polytorch.data.workers import Workers
+lazy from polytorch.experiment.running import Show, lead, run_as_worker
 
 SWITCH_SECONDS = 2e-5  # the parser needs the interpreter often and briefly, and would wait 5 ms each time
 
 
-def start(source: ConfigSource, overrides: Sequence[str], resume: bool, show: "Show") -> None:
+def start(source: ConfigSource, overrides: Sequence[str], resume: bool, show: Show) -> None:
     """Train alone, or as one of the workers that torchrun has started."""
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
-        from polytorch.experiment.running import run_as_worker
-
         run_as_worker(source, overrides, resume, show)
         return
     config = load_config(source, overrides)
     with ExitStack() as open_files:
         file = None
         if config.data.path is not None and not resume:  # a finished run needs no rows
-            from polytorch.data.files import open_file
-
             file = open_files.enter_context(open_file(config.data))
             with _quick_switching(), file.reading_ahead() as reading:
                 import_module("polytorch.experiment.running")
                 if not reading.done():  # so there are rows enough to need the compiled kernels
                     import_module("polytorch.kernels.cpu.launch")
-        from polytorch.data.workers import Workers
-        from polytorch.experiment.running import lead
-
         lead(config, source, resume, Workers(), show, file)
 
 

@@ -76,7 +76,7 @@ class Block:
             return self.values(start, stop)
         return self.values if stop - start >= self.rows else self.values[start:stop]
 
-    def logged(self, columns: tuple[Column, ...]) -> "Block":
+    def logged(self, columns: tuple[Column, ...]) -> Block:
         """This block with the logarithms that `columns` ask for."""
         if not any(column.log for column in columns):
             return self

@@ -4,17 +4,14 @@ import difflib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import Literal
 
 import numpy as np
+lazy from torch import Tensor
 
 from polytorch.data.schema import Column
 from polytorch.errors import InputError
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-Values = TypeVar("Values", np.ndarray, "Tensor")
 Kind = Literal["number", "date", "time"]  # a time is a time of day or a duration
 
 UNITS: dict[str, Literal["D", "h", "s"]] = {"day": "D", "hour": "h", "second": "s"}
@@ -123,7 +120,9 @@ def with_logs(columns: Sequence[Column], names: Sequence[str]) -> tuple[Column, 
     return tuple(replace(each, log=index in chosen) for index, each in enumerate(columns))
 
 
-def take_logs(values: Values, columns: Sequence[Column], locate: Callable[[int], str]) -> Values:
+def take_logs[Values: (np.ndarray, Tensor)](
+    values: Values, columns: Sequence[Column], locate: Callable[[int], str]
+) -> Values:
     """Replace the logarithmic columns of `values` in place."""
     for index, column in enumerate(columns):
         if not column.log:

@@ -44,7 +44,7 @@ class Dataset:
         device: torch.device,
         workers: Workers | None = None,
         progress: Progress | None = None,
-    ) -> "Dataset":
+    ) -> Dataset:
         workers = workers or Workers()
         return cls(source, source.share(workers.rank, workers.count), device, workers, progress or Progress())
 
@@ -67,10 +67,10 @@ class Dataset:
         """All rows, if a pass reads them in place as one batch and no other worker has any."""
         return self.read(0, self.source.span) if self._in_place and self.workers.count == 1 else None
 
-    def filtered(self, keep: Callable[[Rows, int], Tensor]) -> "Dataset":
+    def filtered(self, keep: Callable[[Rows, int], Tensor]) -> Dataset:
         return replace(self, source=Filtered(self.source, keep))
 
-    def cached(self) -> "Dataset":
+    def cached(self) -> Dataset:
         """The same rows held on the device, if they are small enough; otherwise this data set."""
         if self._in_place:
             return self

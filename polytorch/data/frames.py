@@ -31,7 +31,7 @@ class Frame:
     floats: Callable[[], np.ndarray | None] = lambda: None  # all columns at once, where that is cheap
     numbered: bool = False  # its columns have pandas' default labels: 0, 1, 2
 
-    def matching(self, schema: Schema) -> "Frame":
+    def matching(self, schema: Schema) -> Frame:
         """The model's inputs among these columns: by name if both sides have names."""
         names, wanted = self.names, [column.name for column in schema.inputs]
         if self.numbered and set(wanted) <= set(labels := _default_labels(len(self.series))):
@@ -156,7 +156,8 @@ def _typed(values: np.ndarray, name: str, start: int) -> np.ndarray:
     """Numbers, dates or times, in a NumPy type of that kind."""
     if isinstance(values, np.ma.MaskedArray):
         values = values.astype(float) if values.dtype.kind in "iub" else values
-        values = np.ma.filled(values, values.dtype.type("NaT") if values.dtype.kind in "Mm" else np.nan)
+        absent = np.array("NaT", values.dtype) if values.dtype.kind in "Mm" else np.nan
+        values = np.where(np.ma.getmaskarray(values), absent, np.ma.getdata(values))
     if values.dtype.kind in "fiubMm":
         return values
     plain = [_plain(value) for value in values.tolist()]

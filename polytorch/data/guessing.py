@@ -43,7 +43,7 @@ def _columns(sample: Rows, data: Dataset) -> tuple[Columns, Columns]:
     weight = len(sample) if sample.weight is None else float(as_array(sample.weight).sum())
     try:
         inputs, targets = column_figures(as_array(Kernels.summarise(sample)), weight, data.source.schema)
-    except (UnusableRows, InputError):
+    except UnusableRows, InputError:
         raise WrongGuess from None
     if not all(inputs.deviation.tolist() + targets.deviation.tolist()):
         raise WrongGuess

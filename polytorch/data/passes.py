@@ -3,10 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar, cast
-
-Answer = TypeVar("Answer")
-Work = TypeVar("Work", bound=Callable[..., Any])
+from typing import Any, cast
 
 
 class Journal:
@@ -21,7 +18,7 @@ class Journal:
     def recall(self, question: tuple[Any, ...]) -> Any:
         """What an earlier attempt kept for this very question, or None."""
 
-    def keep(self, question: tuple[Any, ...], answer: Answer, seconds: float) -> Answer:
+    def keep[Answer](self, question: tuple[Any, ...], answer: Answer, seconds: float) -> Answer:
         """Note an answer that took this long, and return it just as `recall` would."""
         return answer
 
@@ -30,7 +27,7 @@ class Journal:
         return time.perf_counter()
 
 
-def whole_pass(work: Work) -> Work:
+def whole_pass[Work: Callable[..., Any]](work: Work) -> Work:
     """Have every worker run `work`, with the first one's arguments, unless the journal has its answer.
 
     The first argument's `data` are the rows. `work` combines the workers' parts itself. It must change

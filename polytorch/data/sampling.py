@@ -32,11 +32,11 @@ class Sample:
     def counts(self) -> Tensor:
         return filled((len(self),), 1, self.rows.x.device) if self.stands_for is None else self.stands_for
 
-    def without(self, index: Tensor) -> "Sample":
+    def without(self, index: Tensor) -> Sample:
         index = all_but(index, len(self))
         return Sample(self.rows.take(index), take(self.counts(), index))
 
-    def thinned(self, size: int, seed: int | np.random.Generator) -> "Sample":
+    def thinned(self, size: int, seed: int | np.random.Generator) -> Sample:
         """An even subsample of at most `size` rows."""
         if size >= len(self):
             return self
@@ -47,7 +47,7 @@ class Sample:
             counts = take(self.stands_for, index).mul_(len(self) / size)
         return Sample(self.rows.take(index), counts)
 
-    def thinned_besides(self, certain: NDArray[Any], size: int, seed: int | np.random.Generator) -> "Sample":
+    def thinned_besides(self, certain: NDArray[Any], size: int, seed: int | np.random.Generator) -> Sample:
         """`even_besides`, of a sample that is every row."""
         index, counts = (
             to_device(each, self.rows.x.device) for each in even_besides(certain, len(self), size, seed)
@@ -55,7 +55,7 @@ class Sample:
         return Sample(self.rows.take(index), counts)
 
     @staticmethod
-    def join(parts: Sequence["Sample"]) -> "Sample":
+    def join(parts: Sequence[Sample]) -> Sample:
         if len(parts) == 1:
             return parts[0]
         rows = Rows.join([part.rows for part in parts])

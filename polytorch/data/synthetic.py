@@ -43,7 +43,7 @@ class Nested:
     """A polynomial in Horner's form: a constant, plus inputs times other polynomials."""
 
     constant: float = 0.0
-    factors: dict[int, "Nested"] = field(default_factory=dict)
+    factors: dict[int, Nested] = field(default_factory=dict)
 
     def __call__(self, x: Nimble) -> Nimble:
         total = 0 * x[0] + self.constant

@@ -5,11 +5,9 @@ says, so a processor that rounds in its own way can never take its own branch.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
-
-T = TypeVar("T")
 
 
 class Workers:
@@ -26,7 +24,7 @@ class Workers:
         """The first worker's tensor. The others give one of the same shape."""
         return values
 
-    def gather(self, part: T) -> list[T]:
+    def gather[T](self, part: T) -> list[T]:
         """Every worker's part, by rank, with its tensors on this worker's device."""
         return [part]
 

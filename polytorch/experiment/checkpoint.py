@@ -12,7 +12,7 @@ from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from types import FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -27,8 +27,6 @@ from polytorch.errors import InputError
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.problem import Problem
-
-Answer = TypeVar("Answer")
 
 FORMAT_VERSION = "1"
 SAVE_SECONDS = 5.0
@@ -68,7 +66,7 @@ class Checkpoint(Journal):
         self._recalled_seconds += seconds
         return answer
 
-    def keep(self, question: tuple[Any, ...], answer: Answer, seconds: float) -> Answer:
+    def keep[Answer](self, question: tuple[Any, ...], answer: Answer, seconds: float) -> Answer:
         tensors: dict[str, Tensor] = {}
         text = json.dumps(_encode((answer, seconds), tensors))
         self._unsaved[_file_name(question)] = tensors, text

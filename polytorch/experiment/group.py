@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,11 +20,9 @@ from polytorch.job import Job
 from polytorch.kernels.reference import Kernels
 from polytorch.solvers.problem import Problem
 
-T = TypeVar("T")
-
 
 @contextmanager
-def launched_workers() -> Iterator["Group"]:
+def launched_workers() -> Iterator[Group]:
     """The group that the environment describes.
 
     An error on any worker is raised on the first. The others say nothing, and exit with status 1.
@@ -71,7 +69,7 @@ class Group(Workers):
             dist.broadcast(values, 0, group=self._gpus if values.is_cuda else None)
         return values
 
-    def gather(self, part: T) -> list[T]:
+    def gather[T](self, part: T) -> list[T]:
         return [self._unpack(message) for message in self._exchange(self._pack(part))]
 
     def order(self, work: Callable[..., Any], *arguments: Any) -> None:

@@ -9,16 +9,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from numba.core.event import install_recorder
 
-Value = TypeVar("Value")
 PATIENT_SECONDS = 15  # in longer work, starting up is a small part, and not worth a second run
 
 
-def measure(work: Callable[[], Value], first_of_its_kind: bool) -> tuple[Value, float | None]:
+def measure[Value](work: Callable[[], Value], first_of_its_kind: bool) -> tuple[Value, float | None]:
     """The work's value and its peak memory in MB. It runs again if it had to load or compile code."""
     started, modules = time.perf_counter(), len(sys.modules)
     with install_recorder("numba:compiler_lock") as compiler:
@@ -50,7 +48,7 @@ def memory_bytes(device: torch.device) -> int:
     return total
 
 
-def _with_peak_memory(work: Callable[[], Value]) -> tuple[Value, float | None]:
+def _with_peak_memory[Value](work: Callable[[], Value]) -> tuple[Value, float | None]:
     """The highest use above that at the start, on the host and the GPU together. Only Linux can tell."""
     gc.collect()
     with suppress(AttributeError):

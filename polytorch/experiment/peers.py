@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
+lazy from sklearn.linear_model import LinearRegression, Ridge
+lazy from sklearn.pipeline import make_pipeline
+lazy from sklearn.preprocessing import PolynomialFeatures
 
 from polytorch.host import Array
 
@@ -72,10 +75,6 @@ def fit_numpy(x: Array, y: Array, degree: int) -> Predict:
 
 
 def fit_sklearn(x: Array, y: Array, degree: int, ridge: bool = False) -> Predict:
-    from sklearn.linear_model import LinearRegression, Ridge
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import PolynomialFeatures
-
     linear = Ridge(alpha=1e-12, solver="cholesky", copy_X=False) if ridge else LinearRegression(copy_X=False)
     return (
         make_pipeline(PolynomialFeatures(degree, include_bias=not degree, order="F"), linear)

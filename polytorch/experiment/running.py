@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 from polytorch.data.dataset import Progress
 from polytorch.data.opening import open_source
@@ -25,9 +24,8 @@ from polytorch.report.tensorboard import TensorBoardLogger
 from polytorch.result import Result
 from polytorch.storage import load
 from polytorch.training import train
-
-if TYPE_CHECKING:
-    from polytorch.data.files import TrainingFile
+lazy from polytorch.data.files import TrainingFile
+lazy from polytorch.report.pictures import save_pictures
 
 Show = Callable[[Result], None]
 
@@ -60,7 +58,7 @@ def lead(
     resume: bool,
     workers: Workers,
     show: Show,
-    file: "TrainingFile | None" = None,
+    file: TrainingFile | None = None,
 ) -> Result:
     """Train in a folder. `config` came from `source`, and `file` is its data if they are open already."""
     with attempting(config, source, resume) as attempt:
@@ -78,7 +76,7 @@ def lead(
 
 
 def open_data(
-    data: DataSettings, device: str, workers: Workers | None = None, file: "TrainingFile | None" = None
+    data: DataSettings, device: str, workers: Workers | None = None, file: TrainingFile | None = None
 ) -> Source:
     least_work = data.synthetic.rows * (data.synthetic.width + 1) if data.synthetic else 0
     chosen = choose_device(device, CPU, least_work)  # a wrong one is refused before a long read
@@ -86,7 +84,7 @@ def open_data(
 
 
 def _survey(
-    config: Config, workers: Workers, progress: Progress, file: "TrainingFile | None" = None
+    config: Config, workers: Workers, progress: Progress, file: TrainingFile | None = None
 ) -> tuple[Job, list[int]]:
     """The job, and the checksum of each worker's rows. Other workers than the first stay here to the end."""
     settings = config.fit_settings()
@@ -138,8 +136,6 @@ class Recorder(Loggers):
 
     def _draw(self, result: Result, sample: Rows) -> None:
         try:
-            from polytorch.report.pictures import save_pictures
-
             super().finish(result, sample)
             save_pictures(result, sample, self._attempt.folder)
         except Exception as error:

@@ -6,6 +6,9 @@ import torch
 
 from polytorch.errors import warn
 from polytorch.kernels.reference import Kernels
+lazy from polytorch.kernels.cpu.launch import NumbaKernels
+lazy from polytorch.kernels.cpu.narrow import NarrowKernels
+lazy from polytorch.kernels.cuda.launch import LongTritonKernels, TritonKernels
 
 # Below this many rows × terms, plain torch is done before a compiled kernel has loaded.
 SMALL_WORK = 1_000_000
@@ -22,17 +25,12 @@ def choose_kernels(
     if rows <= SMALL_ROWS or rows * (terms + TARGET_TERMS * (targets - 1)) <= SMALL_WORK:
         return Kernels
     if device.type == "cpu":
-        from polytorch.kernels.cpu.launch import NumbaKernels
-        from polytorch.kernels.cpu.narrow import NarrowKernels
-
         return NarrowKernels if rows >= UNROLLED_ROWS and not robust else NumbaKernels
     if device.type != "cuda":
         return Kernels
     if (obstacle := _triton_obstacle(device)) is not None:
         warn(f"the GPU runs plain torch operations, which are slower than the Triton kernels: {obstacle}")
         return Kernels
-    from polytorch.kernels.cuda.launch import LongTritonKernels, TritonKernels
-
     return LongTritonKernels if rows * terms >= LONG_WORK else TritonKernels
 
 
@@ -41,9 +39,7 @@ def _triton_obstacle(device: torch.device) -> str | None:
     try:
         import triton
     except ImportError:
-        return "Triton is not installed; install triton 3.6 or later"
-    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
-        return f"Triton is at {triton.__version__}; install 3.6 or later"
+        return "Triton is not installed; it comes with torch's CUDA builds for Linux"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "Triton needs a card of compute capability 8.0 or later"
     try:

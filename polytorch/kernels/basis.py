@@ -34,7 +34,7 @@ class Scales(NamedTuple):
     target_center: Tensor  # (targets,)
     target_scale: Tensor  # (targets,)
 
-    def to(self, device: torch.device) -> "Scales":
+    def to(self, device: torch.device) -> Scales:
         if self.center.device == device:
             return self
         if device == CPU:  # one wait for them all

@@ -28,7 +28,7 @@ class Expanded(NamedTuple):
         loss = dots(pull, xp.asarray(lever, dtype=pull.dtype))
         return features @ xp.asarray(pull.T, dtype=features.dtype), loss
 
-    def parts(self) -> list["Expanded"]:
+    def parts(self) -> list[Expanded]:
         """Views whose residuals stay in a CPU's cache between the two products."""
         (terms, rows), targets = self.features.shape, 0 if self.targets is None else len(self.targets)
         if rows * targets <= 4 * CACHED_VALUES or isinstance(self.features, Tensor):

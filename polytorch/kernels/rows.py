@@ -24,13 +24,13 @@ class Rows:
     def __len__(self) -> int:
         return self.x.shape[0]
 
-    def __getitem__(self, span: slice) -> "Rows":
+    def __getitem__(self, span: slice) -> Rows:
         return self.map(lambda values: values[span])
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+    def map(self, change: Callable[[Tensor], Tensor]) -> Rows:
         return Rows(change(self.x), change(self.y), None if self.weight is None else change(self.weight))
 
-    def take(self, index: Tensor) -> "Rows":
+    def take(self, index: Tensor) -> Rows:
         """A copy of the rows numbered in `index`."""
         if not (index.is_cpu and len(index) >= SHARED_ROWS and thread_count() > 1):
             return self.map(partial(take, index=index))
@@ -39,20 +39,20 @@ class Rows:
             take(self.x, index), y.result(), None if self.weight is None else take(self.weight, index)
         )
 
-    def where(self, mask: Tensor) -> "Rows":
+    def where(self, mask: Tensor) -> Rows:
         """A copy of the rows where `mask` is true."""
         return self.take(positions(mask))
 
-    def to(self, device: torch.device) -> "Rows":
+    def to(self, device: torch.device) -> Rows:
         return self if self.x.device == device else self.map(lambda values: values.to(device))
 
-    def split(self, size: int) -> Iterator["Rows"]:
+    def split(self, size: int) -> Iterator[Rows]:
         """Consecutive views of at most `size` rows."""
         if 0 < len(self) <= size:
             return iter([self])
         return (self[start : start + size] for start in range(0, len(self), size))
 
-    def untargeted(self) -> "Rows":
+    def untargeted(self) -> Rows:
         """The same inputs and weights, with no targets."""
         return Rows(self.x, self.y[:, :0], self.weight)
 
@@ -60,11 +60,11 @@ class Rows:
         """The weights, or ones where there are none."""
         return filled((len(self),), 1, self.x.device) if self.weight is None else self.weight
 
-    def reweighted(self, factor: Tensor) -> "Rows":
+    def reweighted(self, factor: Tensor) -> Rows:
         return Rows(self.x, self.y, factor if self.weight is None else self.weight * factor)
 
     @staticmethod
-    def join(parts: Sequence["Rows"]) -> "Rows":
+    def join(parts: Sequence[Rows]) -> Rows:
         """The parts one after another."""
         if len(parts) == 1:
             return parts[0]

@@ -17,7 +17,7 @@ class Stripes(NamedTuple):
     length: int
 
     @classmethod
-    def across(cls, rows: int, share: float) -> "Stripes":
+    def across(cls, rows: int, share: float) -> Stripes:
         """Nearly this share of the rows, each stripe in the middle of an equal stretch."""
         length = STRIPE_UNIT * math.ceil(share * rows / STRIPES / STRIPE_UNIT)
         count = int(rows / length / (math.ceil(2 * (1 / share - OFF_BEAT)) / 2 + OFF_BEAT))

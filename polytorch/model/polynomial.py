@@ -211,7 +211,7 @@ class Polynomial(nn.Module):
     def _take_shapes(self, saved: Mapping[str, Any]) -> bool:
         """Fitting the scaling changes shapes. Saved ones that cannot be this model's change nothing."""
         limits, asked = tuple(map(int, saved["limits"].tolist())), asked_limits(self.settings, self.inputs)
-        if len(limits) != self.inputs or any(map(operator.gt, limits, asked)):
+        if len(limits) != self.inputs or any(map(operator.gt, limits, asked, strict=True)):
             return False
         terms = plan_terms(limits, self.degree, self.settings.interactions)
         shape, _ = _shapes(terms, self.targets)

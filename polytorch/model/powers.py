@@ -15,7 +15,7 @@ Array = NDArray[Any]
 
 # Expanding powers around a distant origin cancels many digits.
 _DIGITS = decimal.Context(prec=120, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN, traps=[])
-_to_decimal = np.frompyfunc(decimal.Decimal, 1, 1)
+_to_decimal: Any = np.frompyfunc(decimal.Decimal, 1, 1)
 
 
 def to_powers(basis: Basis, weights: Array, origin: Array, unit: Array) -> Array:

@@ -13,7 +13,7 @@ METHODS = {"normal": "the normal equations", "qr": "QR"}
 SHOWN_TERMS = 40
 
 
-def describe(result: "Result") -> str:
+def describe(result: Result) -> str:
     rows = f"{result.rows:,}"
     if result.validation_rows:
         rows += f", and {result.validation_rows:,} held out"
@@ -50,7 +50,7 @@ def describe(result: "Result") -> str:
     return "\n".join(lines)
 
 
-def units(result: "Result") -> list[str]:
+def units(result: Result) -> list[str]:
     """How each column of dates or times is counted."""
     return [
         f"{symbol(column)} is in {column.unit}s since {column.origin}"

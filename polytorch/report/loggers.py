@@ -34,7 +34,7 @@ class Loggers(Logger):
         for logger in self._loggers:
             logger.step(step, weights)
 
-    def finish(self, result: "Result", sample: Rows) -> None:
+    def finish(self, result: Result, sample: Rows) -> None:
         for logger in self._loggers:
             logger.finish(result, sample)
 

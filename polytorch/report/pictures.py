@@ -16,16 +16,16 @@ from polytorch.report.sheet import Row, compose, number
 if TYPE_CHECKING:
     from polytorch.result import Result
 
-_drawn: "WeakKeyDictionary[Result, dict[str, bytes]]" = WeakKeyDictionary()
+_drawn: WeakKeyDictionary[Result, dict[str, bytes]] = WeakKeyDictionary()
 
 
-def save_pictures(result: "Result", sample: Rows, folder: Path) -> None:
+def save_pictures(result: Result, sample: Rows, folder: Path) -> None:
     """Write fit.png, residuals.png, learning.png and, after `degree: auto`, degrees.png."""
     for name, png in pictures(result, sample).items():
         write_atomically(folder / f"{name}.png", png)
 
 
-def pictures(result: "Result", sample: Rows) -> dict[str, bytes]:
+def pictures(result: Result, sample: Rows) -> dict[str, bytes]:
     """Each picture as a PNG, by name. They are drawn once, however many loggers ask."""
     if result not in _drawn:
         sections = _sections(Scene.of_sample(result, sample, result.rows))
@@ -33,7 +33,7 @@ def pictures(result: "Result", sample: Rows) -> dict[str, bytes]:
     return _drawn[result]
 
 
-def plot(result: "Result", x: Any, y: Any) -> Figure:
+def plot(result: Result, x: Any, y: Any) -> Figure:
     """Every picture on one figure, with a sample of these rows as the data."""
     sections = _sections(Scene.of_data(result, x, y))
     title, _, notes = sections["fit"]
@@ -61,7 +61,7 @@ def _sections(scene: Scene) -> dict[str, tuple[str, list[Row], list[str]]]:
     return {name: section for name, section in sections.items() if section[1]}
 
 
-def _headline(result: "Result") -> str:
+def _headline(result: Result) -> str:
     title = f"Degree {result.degree} on {result.rows:,} rows"
     if isinstance(result.rmse, list) or isinstance(result.r2, list) or result.changed:
         return title

@@ -11,6 +11,7 @@ from rich.progress_bar import ProgressBar as Bar
 from rich.table import Table
 from rich.text import Text
 from torch import Tensor
+lazy from IPython.display import display
 
 from polytorch.solvers.monitor import Logger, Step
 
@@ -73,8 +74,6 @@ class ProgressBar(Logger):
 
     def _display(self) -> None:
         """Rich's own live display would need ipywidgets in a notebook."""
-        from IPython.display import display
-
         output = display(self._line(), display_id=True)
         while not self._closing.wait(1 / REFRESHES_PER_SECOND):
             output.update(self._line())

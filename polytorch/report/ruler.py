@@ -26,7 +26,7 @@ class Ruler:
     high: float
 
     @classmethod
-    def around(cls, column: Column, *groups: np.ndarray) -> "Ruler":
+    def around(cls, column: Column, *groups: np.ndarray) -> Ruler:
         """Spans each group of values, but for its far outliers."""
         kept = np.concatenate([_bulk(values[np.isfinite(values)]) for values in groups])
         low, high = (float(kept.min()), float(kept.max())) if len(kept) else (0.0, 0.0)

@@ -26,7 +26,7 @@ MOST_TARGETS = 3
 class Scene:
     """Values are as the model sees them, after dates and logarithms."""
 
-    result: "Result"
+    result: Result
     x: np.ndarray  # (rows, inputs)
     y: np.ndarray  # (rows, targets)
     fitted: np.ndarray
@@ -34,14 +34,14 @@ class Scene:
     all_rows: int  # how many rows these were drawn from
 
     @classmethod
-    def of_sample(cls, result: "Result", sample: Rows, all_rows: int) -> "Scene":
+    def of_sample(cls, result: Result, sample: Rows, all_rows: int) -> Scene:
         rows = _thinned(sample, DRAWN_ROWS).to(CPU).map(torch.Tensor.double)
         x, y = rows.x.numpy(), rows.y.numpy()
         weight = None if rows.weight is None else rows.weight.numpy()
         return cls(result, x, y, evaluate(result, x), weight, all_rows)
 
     @classmethod
-    def of_data(cls, result: "Result", x: Any, y: Any) -> "Scene":
+    def of_data(cls, result: Result, x: Any, y: Any) -> Scene:
         """`x` and `y` as `fit` takes them. Rows with a missing or infinite value are left out."""
         inputs = as_inputs(x, result.schema)
         targets = inputs if inputs is x and y is None else _as_targets(y, inputs.span, result.schema)
@@ -76,7 +76,7 @@ class Scene:
         return [f"Drawn: {', and '.join(shown)}."] if shown else []
 
 
-def evaluate(result: "Result", x: np.ndarray) -> np.ndarray:
+def evaluate(result: Result, x: np.ndarray) -> np.ndarray:
     """(rows, targets), by the kernels that need no compiler."""
     basis = result.model.basis(CPU)
     scaled = Kernels(basis).evaluate(torch.from_numpy(x), result.model.stacked_weights().cpu())

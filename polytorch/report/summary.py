@@ -25,7 +25,7 @@ class Summary:
         return self.text
 
 
-def summarise(result: "Result", level: float) -> Summary:
+def summarise(result: Result, level: float) -> Summary:
     notes = units(result) + result.notes
     try:
         inference = result.inference()
@@ -50,7 +50,7 @@ def summarise(result: "Result", level: float) -> Summary:
     return Summary("\n\n".join(filter(None, blocks)))
 
 
-def _coefficients(result: "Result", inference: Inference | None, target: int, level: float) -> str:
+def _coefficients(result: Result, inference: Inference | None, target: int, level: float) -> str:
     variables = [symbol(column) for column in result.schema.inputs]
     values = result.expansion.coefficients[:, target]
     columns = {

@@ -24,6 +24,7 @@ from polytorch.analysis.targets import pooled
 from polytorch.errors import InputError
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.monitor import Logger, Step
+lazy from polytorch.report.pictures import pictures
 
 if TYPE_CHECKING:
     from polytorch.result import Result
@@ -83,9 +84,7 @@ class TensorBoardLogger(Logger):
         self._position = max(step["rows_seen"], self._position + 1)  # TensorBoard drops repeated steps
         self._write(Summary(value=values))
 
-    def finish(self, result: "Result", sample: Rows) -> None:
-        from polytorch.report.pictures import pictures
-
+    def finish(self, result: Result, sample: Rows) -> None:
         figures = {name: pooled(name, getattr(result, name)) for name in FINAL_FIGURES}
         self.conclude(result.settings.model_dump(), result.status, figures)
         for name, png in pictures(result, sample).items():

@@ -4,6 +4,10 @@ import io
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+lazy from rich.box import Box
+lazy from rich.console import Console
+lazy from rich.table import Table
+
 UNLIMITED = 10**6  # columns of text, so that no cell is ever wrapped or cut
 RULE_UNDER_HEADINGS = "    \n    \n -- \n" + "    \n" * 5
 
@@ -23,10 +27,6 @@ class TextColumn(NamedTuple):
 
 def table(columns: Sequence[TextColumn]) -> str:
     """Headings may take several lines, and cells one. Neither is read as markup."""
-    from rich.box import Box
-    from rich.console import Console
-    from rich.table import Table
-
     grid = Table(box=Box(RULE_UNDER_HEADINGS), show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for column in columns:
         grid.add_column(column.heading, justify=column.justify, no_wrap=True)

@@ -210,7 +210,7 @@ def cholesky(products: Tensor, error: float, uncancelled: Tensor | None = None) 
             factor: Factor = SmallCholesky(as_array(products).astype(np.float64, copy=False), products.device)
         else:
             factor = Cholesky(products)
-    except (np.linalg.LinAlgError, torch.linalg.LinAlgError):
+    except np.linalg.LinAlgError, torch.linalg.LinAlgError:
         return None
     if uncancelled is not None:
         factor.condition *= max(float((uncancelled / factor.norms).max()), 1)

@@ -40,7 +40,7 @@ class Logger(Progress):
     def step(self, step: Step, weights: Tensor) -> None:
         """`weights` is (terms, targets), on the scaled features."""
 
-    def finish(self, result: "Result", sample: Rows) -> None:
+    def finish(self, result: Result, sample: Rows) -> None:
         """The fit is done. `sample` is an even sample of the training rows, for pictures."""
 
     def close(self) -> None:

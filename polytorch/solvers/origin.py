@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 from torch import Tensor
 
-from polytorch.host import Values, alike, as_array, filled, library, to_device
+from polytorch.host import Array, alike, as_array, filled, library, to_device
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
@@ -33,19 +33,19 @@ class Tie:
             to_device(each, basis.device) for each in (np.array(own), pivots, ratios)
         )
 
-    def expand(self, free: Values) -> Values:
+    def expand[Values: (Array, Tensor)](self, free: Values) -> Values:
         weights = library(free).zeros((len(free) + 1, free.shape[1]), dtype=free.dtype, device=free.device)
         weights[alike(free, self._own)] = free
         weights[alike(free, self._pivots)] += alike(free, self._ratios) @ free
         return weights
 
-    def contract(self, values: Values) -> Values:
+    def contract[Values: (Array, Tensor)](self, values: Values) -> Values:
         free = self.free_part(values)
         ratios = library(free).asarray(alike(free, self._ratios).T, dtype=free.dtype)
         free += ratios @ values[alike(values, self._pivots)]
         return free
 
-    def free_part(self, values: Values) -> Values:
+    def free_part[Values: (Array, Tensor)](self, values: Values) -> Values:
         return values[alike(values, self._own)]
 
     def shares(self, lengths: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from polytorch.data.coverage import Coverage
 from polytorch.data.dataset import Dataset
 from polytorch.data.survey import Survey
 from polytorch.errors import InputError
-from polytorch.host import Array, Values, alike, filled, to_host
+from polytorch.host import Array, alike, filled, to_host
 from polytorch.kernels.basis import Basis
 from polytorch.model.powers import to_powers
 from polytorch.model.scaling import target_figures
@@ -110,15 +110,15 @@ class Problem:
     def zeros(self, *shape: int) -> Tensor:
         return filled(shape, 0, self.device)
 
-    def expand(self, free: Values) -> Values:
+    def expand[Values: (Array, Tensor)](self, free: Values) -> Values:
         """The model's weights for these free ones."""
         return free if self._tie is None else self._tie.expand(free)
 
-    def contract(self, values: Values) -> Values:
+    def contract[Values: (Array, Tensor)](self, values: Values) -> Values:
         """The transpose of `expand`: for gradients and for chunks of the transposed design."""
         return values if self._tie is None else self._tie.contract(values)
 
-    def penalised(self, gradient: Values, free: Values) -> Values:
+    def penalised[Values: (Array, Tensor)](self, gradient: Values, free: Values) -> Values:
         """Half the objective's gradient, from half that of the summed loss."""
         return gradient if self.penalty is None else gradient + self.penalty_gradient(free)
 
@@ -132,13 +132,13 @@ class Problem:
         gram = self.contract(self.contract(products[:terms, :terms]).T)
         return self.with_penalty(torch.from_numpy(gram.astype(f"f{dtype.itemsize}")))
 
-    def penalty_gradient(self, free: Values) -> Values | float:
+    def penalty_gradient[Values: (Array, Tensor)](self, free: Values) -> Values | float:
         if self.penalty is None:
             return 0.0
         penalty = alike(free, self.penalty)
         return penalty @ (penalty.T @ free)
 
-    def free_part(self, values: Values) -> Values:
+    def free_part[Values: (Array, Tensor)](self, values: Values) -> Values:
         return values if self._tie is None else self._tie.free_part(values)
 
     @cached_property

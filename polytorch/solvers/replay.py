@@ -1,17 +1,14 @@
 """Mini-batch steps as a CUDA graph: one launch per step in place of some twenty."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import torch
 
 from polytorch.data.transfer import overwrite
 from polytorch.kernels.rows import Rows
 
-T = TypeVar("T")
 
-
-class Replayed(Generic[T]):
+class Replayed[T]:
     """`step`, recorded on its first batch and replayed on a copy of each later one of that size.
 
     A replay repeats the device's work and nothing else. So whatever changes between steps must be a tensor
@@ -35,7 +32,7 @@ class Replayed(Generic[T]):
         return replay()
 
 
-def record(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
+def record[T](work: Callable[[], T], device: torch.device) -> Callable[[], T]:
     """A function that does the device's part of `work`, which recording does not carry out."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     with torch.cuda.device(device), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):

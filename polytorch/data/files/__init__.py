@@ -10,7 +10,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from polytorch.data.files.selection import select_for_prediction, select_for_training
 from polytorch.data.files.streams import open_text, reading_errors
@@ -20,10 +19,11 @@ from polytorch.data.paths import PARQUET
 from polytorch.data.schema import Schema
 from polytorch.data.settings import DataSettings, ReadSettings
 from polytorch.errors import InputError
-
-if TYPE_CHECKING:
-    from polytorch.data.source import Source
-    from polytorch.data.workers import Workers
+lazy from polytorch.data.files.npy import NpyTable
+lazy from polytorch.data.files.parquet import ParquetTable
+lazy from polytorch.data.files.workbook import open_sheet
+lazy from polytorch.data.source import Source
+lazy from polytorch.data.workers import Workers
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
@@ -48,7 +48,7 @@ class TrainingFile:
                 stop.set()
         reading.result()
 
-    def source(self) -> "Source":
+    def source(self) -> Source:
         source = self.table.source(self.selection)
         if source.span == 0:
             raise InputError(f"{self.table.label} has no rows")
@@ -58,7 +58,7 @@ class TrainingFile:
 
 
 @contextmanager
-def open_file(settings: DataSettings, workers: "Workers | None" = None) -> Iterator[TrainingFile]:
+def open_file(settings: DataSettings, workers: Workers | None = None) -> Iterator[TrainingFile]:
     wanted = [*settings.target, *settings.inputs]
     with _open_table(Path(str(settings.path)), settings, wanted, workers) as table:
         for key in () if isinstance(table, TextTable) else ("skip", "footer", "totals"):
@@ -67,7 +67,7 @@ def open_file(settings: DataSettings, workers: "Workers | None" = None) -> Itera
         yield TrainingFile(table, select_for_training(table, settings), bool(workers and workers.count > 1))
 
 
-def open_inputs(path: str | Path, schema: Schema, reading: ReadSettings | None = None) -> "Source":
+def open_inputs(path: str | Path, schema: Schema, reading: ReadSettings | None = None) -> Source:
     """The rows of a file to predict for, one for each of its rows. Their `y` has no columns."""
     reading = reading or ReadSettings()
     reading = reading.model_copy(update={"missing_values": (*schema.missing_values, *reading.missing_values)})
@@ -79,7 +79,7 @@ def open_inputs(path: str | Path, schema: Schema, reading: ReadSettings | None =
 
 @contextmanager
 def _open_table(
-    path: Path, reading: ReadSettings, wanted: list[str], workers: "Workers | None" = None
+    path: Path, reading: ReadSettings, wanted: list[str], workers: Workers | None = None
 ) -> Iterator[Table]:
     """`wanted` are the names that the caller will ask for. They help to find the header and the sheet."""
     path = path.expanduser()
@@ -87,16 +87,10 @@ def _open_table(
     with ExitStack() as open_files:
         with reading_errors(str(path)):
             if path.is_dir() or suffix in PARQUET or (glob.has_magic(str(path)) and not path.exists()):
-                from polytorch.data.files.parquet import ParquetTable
-
                 table: Table = ParquetTable(path, reading)
             elif suffix == ".npy":
-                from polytorch.data.files.npy import NpyTable
-
                 table = NpyTable(path, reading)
             elif suffix in WORKBOOKS:
-                from polytorch.data.files.workbook import open_sheet
-
                 sheet = open_sheet(path, reading, wanted)
                 table = TextTable(
                     str(path), sheet, reading.model_copy(update={"separator": ","}), wanted, workers

@@ -112,7 +112,7 @@ class ParquetTable(Table):
                     row = start + int(np.ma.getmaskarray(values).argmax())
                     [[cell]] = self._fetch([self.cells[positions[index]]], self._range(row, row + 1))
                     raise spellings[index].complaint(self._locate(row), selection.columns[index].name, cell)
-            raw = map(Spelling.values, spellings, map(np.asarray, columns), selection.columns)
+            raw = map(Spelling.values, spellings, map(np.asarray, columns), selection.columns, strict=True)
             matrix = selection.encode(raw, stop - start)
             return take_logs(matrix, selection.columns, lambda row: self._locate(start + row))
 

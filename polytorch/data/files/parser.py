@@ -75,7 +75,7 @@ class Parser:
             columns, marks = self._query(
                 data, layout.separator, layout.fields, " AND ".join(vacant) or "true"
             )
-        except (duckdb.InvalidInputException, duckdb.ConversionException):
+        except duckdb.InvalidInputException, duckdb.ConversionException:
             return None
         if len(columns[0]) != block.lines or any(map(np.ma.is_masked, columns)):
             return None
@@ -207,7 +207,9 @@ class Parser:
         return list(columns.values())
 
     def _encode(self, columns: Columns, lines: Sequence[int]) -> Parsed:
-        raw = map(Spelling.values, self.spellings, map(np.asarray, columns), self.selection.columns)
+        raw = map(
+            Spelling.values, self.spellings, map(np.asarray, columns), self.selection.columns, strict=True
+        )
         return Parsed(self.selection.encode(raw, len(lines)), lines)
 
     def _place(self, line: int) -> str:

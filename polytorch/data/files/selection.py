@@ -76,7 +76,7 @@ def select_for_prediction(table: Table, schema: Schema, reading: ReadSettings) -
             f"{table.label} has {table.width} columns but the model takes {len(wanted)}; give just "
             f"{', '.join(wanted)} in that order, or say which they are with a header or `names`"
         )
-    columns = list(map(table.spelled, positions, schema.inputs))
+    columns = list(map(table.spelled, positions, schema.inputs, strict=True))
     _refuse_joined_markers(
         [each for each in reading.missing_values if each not in schema.missing_values], columns
     )

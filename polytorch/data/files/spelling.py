@@ -27,7 +27,7 @@ class Spelling:
     formats: tuple[str, ...] = ()  # for dates, none means ISO 8601
     first_year: int | None = None  # that two digits can stand for, if the user has said
     # What the sample left open. A later cell that it makes a difference to cannot be read.
-    rivals: tuple["Spelling", ...] = ()  # other orders of day, month and year
+    rivals: tuple[Spelling, ...] = ()  # other orders of day, month and year
     open_marks: str = ""  # those that may be decimal or separate thousands
 
     def quick_sql(self, cell: str, markers: Sequence[str]) -> str:

@@ -34,7 +34,7 @@ class Block:
     lines: int
     last: bool = False
 
-    def pieces(self, label: str) -> Iterator["Block"]:
+    def pieces(self, label: str) -> Iterator[Block]:
         stream, line = io.StringIO(self.data.decode()), self.first_line
         while text := read_lines(stream, PIECE_CHARACTERS, label):
             yield (piece := _block(text, line))

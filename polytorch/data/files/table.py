@@ -3,16 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from polytorch.data.columns import Kind, to_numbers
 from polytorch.data.schema import Column, Schema
 from polytorch.errors import InputError
-
-if TYPE_CHECKING:
-    from polytorch.data.files.source import FileSource
+lazy from polytorch.data.files.source import FileSource
 
 RESIDENT_BYTES = 256 * 2**20
 
@@ -66,7 +63,7 @@ class Table(ABC):
         return
 
     @abstractmethod
-    def source(self, selection: Selection) -> "FileSource": ...
+    def source(self, selection: Selection) -> FileSource: ...
 
 
 def given_names(names: Sequence[str], width: int, label: str) -> Sequence[str]:

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 import numpy as np
 
@@ -19,10 +19,9 @@ from polytorch.data.files.totals import names_a_total, refuse_labelled_first, re
 from polytorch.data.schema import Column
 from polytorch.data.settings import ReadSettings
 from polytorch.errors import InputError
-
-if TYPE_CHECKING:
-    from polytorch.data.files.source import FileSource
-    from polytorch.data.workers import Workers
+lazy from polytorch.data.files.source import FileSource
+lazy from polytorch.data.workers import Workers
+lazy from polytorch.threads import thread_count
 
 
 class TextTable(Table):
@@ -32,7 +31,7 @@ class TextTable(Table):
         stream: TextIO,
         reading: ReadSettings,
         wanted: Sequence[str],
-        workers: "Workers | None",
+        workers: Workers | None,
     ) -> None:
         self.label, self.stream, self.reading, self.workers = label, stream, reading, workers
         self.rank, self.count = (workers.rank, workers.count) if workers else (0, 1)
@@ -70,10 +69,7 @@ class TextTable(Table):
     def read_ahead(self, selection: Selection, stop: Callable[[], bool]) -> None:
         self._intake(selection).take_until(stop)
 
-    def source(self, selection: Selection) -> "FileSource":
-        from polytorch.data.files.source import FileSource
-        from polytorch.threads import thread_count
-
+    def source(self, selection: Selection) -> FileSource:
         intake = self._intake(selection)
         intake.take_rest(thread_count())
         parts = self.workers.gather(intake.totals) if self.workers else [intake.totals]

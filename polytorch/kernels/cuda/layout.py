@@ -29,7 +29,7 @@ class Powers(NamedTuple):
     limits: tuple[int, ...]
 
     @classmethod
-    def of(cls, terms: Terms) -> "Powers":
+    def of(cls, terms: Terms) -> Powers:
         used = {
             at: min(limit, terms.degree) for at, limit in enumerate(terms.limits) if limit and terms.degree
         }
@@ -48,7 +48,7 @@ class Numbers(NamedTuple):
     recurrence: Tensor  # [slot - 1]: the shift and negated coupling that lead to this power
 
     @classmethod
-    def of(cls, scales: Scales, powers: Powers) -> "Numbers":
+    def of(cls, scales: Scales, powers: Powers) -> Numbers:
         pure = np.array([term[0] for term in powers.slots() if term], np.int64).reshape(-1, 2)
         column, power = torch.from_numpy(pure).to(scales.center.device).T
         used = column.new_tensor(powers.columns)
@@ -59,7 +59,7 @@ class Numbers(NamedTuple):
             torch.stack(steps, dim=1),
         )
 
-    def to(self, dtype: torch.dtype) -> "Numbers":
+    def to(self, dtype: torch.dtype) -> Numbers:
         mixing = None if self.mixing is None else self.mixing.to(dtype)
         return Numbers(self.frame, mixing, self.recurrence.to(dtype))
 
@@ -71,7 +71,7 @@ class Tree:  # no named tuple, as Triton cannot read tuples that are nested deep
     paths: tuple[Path, ...]
 
     @classmethod
-    def over(cls, paths: Iterable[Path]) -> "Tree":
+    def over(cls, paths: Iterable[Path]) -> Tree:
         return cls(tuple(sorted({path[:length] for path in paths for length in range(len(path) + 1)})))
 
     @property
