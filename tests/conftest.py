@@ -20,6 +20,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
+def no_pictures(monkeypatch):
+    """They take most of a run's time."""
+    for module in ("tensorboard", "pictures"):  # in this order, or the lazy import would bind the stand-in
+        monkeypatch.setattr(f"polytorch.report.{module}.pictures", lambda *_: {})
+
+
+@pytest.fixture
 def save(tmp_path):
     def save(text, name="data.csv"):
         (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)

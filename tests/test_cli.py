@@ -20,9 +20,8 @@ FIT = "fit rows.csv --target y --degree 2"
 
 
 @pytest.fixture(autouse=True)
-def _beside_a_file(tmp_path, monkeypatch):
+def _beside_a_file(tmp_path, monkeypatch, no_pictures):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("polytorch.report.pictures.pictures", lambda *_: {})  # they take most of the time
     np.savetxt("rows.csv", np.c_[X, Y], delimiter=",", header="x,y", comments="")
 
 

@@ -34,9 +34,8 @@ def table():
 
 
 @pytest.fixture(autouse=True)
-def _beside_the_data(tmp_path, monkeypatch, table):
+def _beside_the_data(tmp_path, monkeypatch, no_pictures, table):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("polytorch.report.pictures.pictures", lambda *_: {})
     table.to_parquet("rows.parquet")
     Path("job.yaml").write_text("data: {path: rows.parquet, target: y, inputs: [a, b]}\nmodel: {degree: 3}")
 

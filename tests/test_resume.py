@@ -27,9 +27,8 @@ FILE = "data.path=rows.npy", "data.target=-1"
 
 
 @pytest.fixture(autouse=True)
-def _beside_a_config(tmp_path, monkeypatch):
+def _beside_a_config(tmp_path, monkeypatch, no_pictures):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("polytorch.report.pictures.pictures", lambda *_: {})
     Path("job.yaml").write_text(CONFIG)
     np.save("rows.npy", np.random.default_rng(0).normal(size=(60_000, 2)))
 

@@ -68,7 +68,7 @@ def test_the_model_is_saved_when_a_warning_is_raised():
 
 
 def test_the_model_is_saved_when_a_picture_fails(monkeypatch):
-    monkeypatch.setattr("polytorch.report.pictures.pictures", lambda *_: 1 / 0)
+    monkeypatch.setattr("polytorch.report.tensorboard.pictures", lambda *_: 1 / 0)
     with pytest.warns(polytorch.PolytorchWarning, match="pictures failed"):
         polytorch.run(CUBIC)
     assert polytorch.load("runs/cubic/1").converged
@@ -81,11 +81,6 @@ def test_the_training_script_and_the_textbook_recipe(capsys):
     result = polytorch.load("runs/textbook")
     assert (result.method, result.converged) == ("sgd", True)
     assert list(result.coefficients().values()) == pytest.approx([5, -3, 2, 1], abs=0.2)
-
-
-@pytest.fixture
-def no_pictures(monkeypatch):
-    monkeypatch.setattr("polytorch.report.pictures.pictures", lambda *_: {})
 
 
 @pytest.mark.usefixtures("no_pictures")

@@ -21,9 +21,8 @@ ROWS = 200_000
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
+def _in_an_empty_folder(tmp_path, monkeypatch, no_pictures):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("polytorch.report.pictures.pictures", lambda *_: {})
 
 
 @pytest.mark.parametrize("file", ["rows.npy", "rows.parquet", "rows.csv"])
