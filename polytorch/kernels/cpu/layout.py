@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from polytorch.kernels.basis import Scales
+from polytorch.kernels.cpu.simd import TILE_BYTES
 from polytorch.kernels.terms import Terms, total_degree
 
-# A table of up to this many slots stays in the first-level cache.
-CACHED_SLOTS = 80
+# Wide tiles must stay in the first-level cache. Narrow ones lose more to short strips than to the second.
+CACHED_SLOTS = 80 if TILE_BYTES == 512 else 800
 
 
 class Layout(NamedTuple):

@@ -18,7 +18,7 @@ from polytorch.kernels.rows import Rows
 from polytorch.kernels.terms import Terms
 
 # Past these limits, spilled registers take most of the gain and compiling takes seconds.
-MOST_TERMS, MOST_INPUTS, HIGHEST_POWER = 21 if REGISTER_BYTES == 64 else 7, 5, 10
+MOST_TERMS, MOST_INPUTS, HIGHEST_POWER = 21 if REGISTER_BYTES == 64 else 36, 5, 10
 LEAST_TERMS = 5  # fewer wait on memory in either loop
 STRIDE = 4
 MOST_CONDITION = 16  # by which a curve's shorter recurrence may multiply the rounding

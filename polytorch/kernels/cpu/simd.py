@@ -269,7 +269,8 @@ def _keeping(comparison: str) -> Any:
     def keep(typing: Any, extremes: Any, slot: Any, tile: Any) -> Typed:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
             address = slot_address(context, builder, extremes, args[0], args[1], REGISTER_BYTES)
-            values = [*registers(builder, args[2]), builder.load(address)]
+            first, *rest = registers(builder, args[2])
+            values = [first, builder.load(address), *rest]  # were it last, a slow masked store would follow
             builder.store(reduce(partial(select(comparison), builder), values), address)
 
         return types.none(extremes, types.intp, tile), generate
