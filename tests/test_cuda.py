@@ -23,10 +23,6 @@ LARGE_CASES = {
     "staircase in float32": Case(3_001, (4,) * 8, 4, arithmetic=torch.float32),
     "many whitened inputs": Case(333, (1,) * 70, 1, whitened=True),
 }
-UNROLLED_CASES = {
-    "everything": Case(20_011, (4,) * 7, 4, weighted=True, huber=True, whitened=True, targets=2),
-    "float32": Case(3_001, (3,) * 12, 3, data=torch.float32, arithmetic=torch.float32, layout="columns"),
-}
 
 
 @pytest.fixture(params=["pretended", pytest.param("real", marks=pytest.mark.cuda)])
@@ -64,15 +60,6 @@ def gap_between(result, exact, x, y):
 @pytest.mark.parametrize("name", CASES | LARGE_CASES)
 def test_contract(name, triton_kernels):
     check_kernels(triton_kernels, (CASES | LARGE_CASES)[name], "cuda")
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", UNROLLED_CASES)
-def test_contract_of_long_jobs(name):
-    from polytorch.kernels.cuda.launch import LongTritonKernels, Unrolled
-
-    assert Unrolled.suits(make_problem(UNROLLED_CASES[name], GPU)[0])
-    check_kernels(LongTritonKernels, UNROLLED_CASES[name], "cuda")
 
 
 @pytest.mark.cuda

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from polytorch.kernels.cuda.layout import INNER, OUTER, Powers, cut_blocks, cut_strips
+from polytorch.kernels.cuda.layout import INNER, OUTER, Powers, cut_blocks
 from polytorch.kernels.terms import plan_terms
 from tests.contract import Case, make_problem
 
@@ -23,9 +23,8 @@ EVERYTHING = {"weighted": True, "huber": True, "whitened": True, "targets": 2}
 SHAPES = {
     "curve": Case(64, (10,), 10, data=torch.float32),
     "curve with everything": Case(64, (2, 2), 2, **EVERYTHING, **FLOAT32),
-    "groups": Case(64, (5,) * 3, 5, **EVERYTHING),
+    "groups": Case(64, (7,) * 3, 7, **EVERYTHING),
     "wide": Case(64, (5,) * 10, 5),
-    "strips": Case(64, (2,) * 18, 2, **EVERYTHING),
     "wide with everything": Case(64, (2,) * 20, 2, **EVERYTHING, **FLOAT32),
 }
 
@@ -47,7 +46,7 @@ def compile_for(architecture, case, monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import JITFunction
 
-    from polytorch.kernels.cuda.launch import LongTritonKernels, TritonKernels
+    from polytorch.kernels.cuda.launch import TritonKernels
 
     card = SimpleNamespace(
         get_current_device=lambda: f"sm_{architecture}",
@@ -62,7 +61,7 @@ def compile_for(architecture, case, monkeypatch):
     monkeypatch.setattr("triton.runtime.jit.driver", SimpleNamespace(active=card))
     monkeypatch.setattr(JITFunction, "run", compile_only)
     basis, rows, weights, huber = make_problem(case, "cpu")
-    kernels = (LongTritonKernels if case is SHAPES["strips"] else TritonKernels)(basis)
+    kernels = TritonKernels(basis)
     kernels.summarise(rows)
     kernels.evaluate(rows.x, weights, case.arithmetic)
     kernels.gradient(rows, weights, case.arithmetic, huber)
@@ -80,12 +79,9 @@ def test_kernels_compile(architecture, shape, monkeypatch):
         assert not re.search(r"\.tf32|\b(atom|red)\.(global|shared)", kernel.asm["ptx"])
         if shape == "wide" and architecture in (80, 90) and kernel.name in ("predict", "accumulate"):
             assert re.search(r"mma\.sync\S+\.f64", kernel.asm["ptx"])
-        if shape == "strips" and kernel.name == "accumulate":  # its warps go different ways
-            assert "%tid.x; shr" in kernel.asm["ptx"]
-            assert not re.search(r"\bbar(rier)?\.", kernel.asm["ptx"])
 
 
-@pytest.mark.parametrize("shape", ["curve", "wide", "strips"])
+@pytest.mark.parametrize("shape", ["curve", "wide"])
 def test_nothing_spills_from_the_registers_on_sm_90(shape, monkeypatch, tmp_path):
     for kernel in compile_for(90, SHAPES[shape], monkeypatch):
         (binary := tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
@@ -103,18 +99,3 @@ def test_blocks_hold_every_term_once(plan):
     block, inner, outer = np.unravel_index(blocks.cells, (len(blocks.inner), INNER, OUTER))
     slots = np.hstack([blocks.inner[block, :, inner], blocks.outer[block, :, outer]]).tolist()
     assert [tuple(sorted(sum((table[slot] for slot in four), ()))) for four in slots] == terms.factors
-
-
-@pytest.mark.parametrize("most", [5, 64])
-@pytest.mark.parametrize("plan", [((5,) * 10, 5), ((9, 9), 9), ((3,) * 40, 3, 1), ((0, 7, 1, 0, 3), 7, 2)])
-def test_strips_hold_every_term_once(plan, most):
-    terms = plan_terms(*plan)
-    cut, pure, held = cut_strips(terms, most), list(Powers.of(terms).slots()), {}
-    for tree, base, first, stop, start in cut.strips.tolist():
-        for line in range(first, stop):
-            for cell, path in enumerate(
-                cut.trees[tree].paths, start + (line - first) * cut.trees[tree].cells
-            ):
-                slots = [*cut.lines[line], *(base + slot for slot in path)]
-                held[cell] = tuple(sorted(sum((pure[slot] for slot in slots), ())))
-    assert [held[cell] for cell in cut.cells] == terms.factors

@@ -6,34 +6,30 @@ import torch
 import triton.language as tl
 
 import polytorch
-from polytorch.kernels.cuda import launch, staircase, streaming, strips
+from polytorch.kernels.cuda import launch, staircase, streaming
 from polytorch.kernels.cuda.launch import TritonKernels
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from tests.contract import CASES, Case, check_kernels, make_problem
 
-TABULATED_CASES = ["weights, targets and huber", "left-out powers", "additive", "pairs", "float32", "one row"]
-KINDS = {"staircase": staircase.Staircase, "strips": strips.Unrolled}
+STAIRCASE_CASES = ["weights, targets and huber", "left-out powers", "additive", "pairs", "float32", "one row"]
 
 
 @pytest.fixture(autouse=True)
 def few_programs(monkeypatch):
-    """So that a program loops over several tiles, as it does on large data. The interpreter has no warps."""
+    """So that a program loops over several tiles, as it does on large data."""
     monkeypatch.setattr("polytorch.kernels.cuda.method.PROGRAMS", 4)
-    monkeypatch.setattr(staircase, "SHARING_PROGRAMS", 4)
-    monkeypatch.setattr(strips, "WARPS", 1)
+    monkeypatch.setattr(staircase, "PROGRAMS", 4)
 
 
-@pytest.fixture(params=["streaming", "groups", *KINDS])
+@pytest.fixture(params=["streaming", "groups", "staircase"])
 def method(request, monkeypatch):
     if request.param == "groups":
         for name, size in (("HELD", 0), ("FUSED", 0), ("GROUP", 32)):
             monkeypatch.setattr(streaming, f"{name}_BYTES", size)
-    if request.param in KINDS:
+    if request.param == "staircase":
         monkeypatch.setattr(launch, "STREAMED_TERMS", 0)
-        monkeypatch.setattr(TritonKernels, "_for_many_terms", lambda _: KINDS[request.param])
-        monkeypatch.setattr(strips, "TREE_BYTES", 64)
-    return KINDS.get(request.param, streaming.Streaming)
+    return staircase.Staircase if request.param == "staircase" else streaming.Streaming
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -43,9 +39,9 @@ def test_contract(name):
     check_kernels(TritonKernels, case._replace(limits=case.limits[:12]), "cpu")
 
 
-@pytest.mark.parametrize("method", KINDS, indirect=True)
-@pytest.mark.parametrize("name", TABULATED_CASES)
-def test_contract_on_a_table(name, method):
+@pytest.mark.parametrize("method", ["staircase"], indirect=True)
+@pytest.mark.parametrize("name", STAIRCASE_CASES)
+def test_contract_on_the_staircase(name, method):
     check_kernels(TritonKernels, CASES[name], "cpu")
 
 
@@ -60,7 +56,7 @@ def test_contract_on_a_table(name, method):
     ids=["high degree", "many whitened inputs", "many inputs", "constant inputs"],
 )
 def test_rare_shapes(case, monkeypatch):
-    monkeypatch.setattr(staircase, "SHARING_PROGRAMS", 4096)
+    monkeypatch.setattr(staircase, "PROGRAMS", 4096)
     check_kernels(TritonKernels, case, "cpu")
 
 

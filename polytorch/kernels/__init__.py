@@ -8,13 +8,12 @@ from polytorch.errors import warn
 from polytorch.kernels.reference import Kernels
 lazy from polytorch.kernels.cpu.launch import NumbaKernels
 lazy from polytorch.kernels.cpu.narrow import NarrowKernels
-lazy from polytorch.kernels.cuda.launch import LongTritonKernels, TritonKernels
+lazy from polytorch.kernels.cuda.launch import TritonKernels
 
 # Below this many rows × terms, plain torch is done before a compiled kernel has loaded.
 SMALL_WORK = 1_000_000
 SMALL_ROWS = 10_000
 UNROLLED_ROWS = 1_000_000
-LONG_WORK = 1e10  # on a GPU
 TARGET_TERMS = 3  # what each further target costs it
 
 
@@ -31,7 +30,7 @@ def choose_kernels(
     if (obstacle := _triton_obstacle(device)) is not None:
         warn(f"the GPU runs plain torch operations, which are slower than the Triton kernels: {obstacle}")
         return Kernels
-    return LongTritonKernels if rows * terms >= LONG_WORK else TritonKernels
+    return TritonKernels
 
 
 @cache

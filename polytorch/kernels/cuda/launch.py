@@ -15,7 +15,6 @@ from polytorch.kernels.cuda.layout import Numbers, Powers
 from polytorch.kernels.cuda.method import Method, count
 from polytorch.kernels.cuda.staircase import Staircase
 from polytorch.kernels.cuda.streaming import Streaming
-from polytorch.kernels.cuda.strips import Unrolled
 from polytorch.kernels.cuda.summary import summary
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
@@ -24,8 +23,6 @@ from polytorch.kernels.rows import Rows
 STREAMED_TERMS, STREAMED_POWERS, STREAMED_MIXING = 300, 32, 10
 MOST_MIXING = 64  # inputs; past these, whitening is most of the work, and cuBLAS does it better
 SCRATCH_BYTES, LEAST_SCRATCH_BYTES = 2**29, 2**21
-
-Kind = Callable[[Basis, Numbers, torch.dtype], Method]
 
 
 class TritonKernels(Kernels):
@@ -39,9 +36,7 @@ class TritonKernels(Kernels):
         self._scratch_bytes, powers = SCRATCH_BYTES, Powers.of(basis.terms)
         if powers.limits and len(basis.scales.mixing) <= MOST_MIXING:
             few = len(basis.terms) <= STREAMED_TERMS and sum(powers.limits) <= STREAMED_POWERS
-            kind = (
-                Streaming if few and len(basis.scales.mixing) <= STREAMED_MIXING else self._for_many_terms()
-            )
+            kind = Streaming if few and len(basis.scales.mixing) <= STREAMED_MIXING else Staircase
             numbers = Numbers.of(basis.scales, powers)
             self._methods = {dtype: kind(basis, numbers, dtype) for dtype in (torch.float32, torch.float64)}
 
@@ -76,9 +71,6 @@ class TritonKernels(Kernels):
 
         return method.from_cells(self._in_chunks(add_up, len(rows), method.row_bytes(len(cells))))
 
-    def _for_many_terms(self) -> Kind:
-        return Staircase
-
     def _in_chunks(self, work: Callable[[int], Tensor], rows: int, row_bytes: float) -> Tensor:
         """`work`, given the rows per chunk: fewer from now on if memory runs out."""
         with torch.cuda.device_of(self.basis.scales.center):
@@ -90,10 +82,3 @@ class TritonKernels(Kernels):
                     if self._scratch_bytes <= LEAST_SCRATCH_BYTES:
                         raise
                     self._scratch_bytes //= 4
-
-
-class LongTritonKernels(TritonKernels):
-    """For jobs so long that many terms are worth compiling for."""
-
-    def _for_many_terms(self) -> Kind:
-        return Unrolled if Unrolled.suits(self.basis) else Staircase

@@ -1,10 +1,7 @@
-"""The plan of terms as the kernels read it: unrolled into their code, or cut into strips or blocks."""
+"""The plan of terms as the kernels read it: unrolled into their code, or cut into blocks of a staircase."""
 
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -70,98 +67,30 @@ class Tree:  # no named tuple, as Triton cannot read tuples that are nested deep
 
     paths: tuple[Path, ...]
 
-    @classmethod
-    def over(cls, paths: Iterable[Path]) -> Tree:
-        return cls(tuple(sorted({path[:length] for path in paths for length in range(len(path) + 1)})))
-
     @property
     def size(self) -> int:
         return len(self.paths)
 
     @property
     def cells(self) -> int:
-        """With padding, so that the weights after this tree's are aligned too."""
+        """With padding, so that the next target's weights are aligned too."""
         return self.size + -self.size % 4
-
-    @property
-    def slots(self) -> set[int]:
-        return {slot for path in self.paths for slot in path}
 
 
 @lru_cache(maxsize=32)
 def unroll(terms: Terms) -> tuple[Tree, NDArray[np.int64]]:
     """All terms as a tree, and the place of each in it."""
-    paths = _paths(terms, terms.factors)
-    order = sorted(range(len(paths)), key=paths.__getitem__)
-    return Tree.over(paths), np.argsort(order)
-
-
-def _paths(terms: Terms, listed: list[Term]) -> list[Path]:
     slot = Powers.of(terms).slots()
-    return [tuple(slot[(factor,)] for factor in term) for term in listed]
-
-
-def _inner_and_outer(terms: Terms) -> list[tuple[NDArray[np.bool_], NDArray[np.int64], NDArray[np.int64]]]:
-    """A term is an inner half times an outer one, which has the lower degree, so few outers meet many inners.
-
-    For each side that may be outside: the terms where it is, and all terms' halves among `left + right`.
-    """
-    halves = terms.halves
-    left, right = halves.left_index, halves.right_index + len(halves.left)
-    degrees = np.array([total_degree(half) for half in halves.left + halves.right])
-    right_outside = degrees[right] <= degrees[left]
-    return [(right_outside, left, right), (~right_outside, right, left)]
-
-
-class Strips(NamedTuple):
-    """The staircase as lines, each an outer half times a tree of inner ones. A few trees serve all lines.
-
-    A tree's slots count from a base, and a strip is the lines that share both.
-    """
-
-    trees: tuple[Tree, ...]
-    strips: NDArray[np.int32]  # [strip]: its tree, base, first line, the line after its last, and first cell
-    lines: NDArray[np.int32]  # [line, factor]: the outer's slots, padded with the constant
-    cells: NDArray[np.int64]  # [term]: its place among all lines' cells
-    cell_count: int
-
-
-@lru_cache(maxsize=8)
-def cut_strips(terms: Terms, most: int) -> Strips:
-    """With trees of about `most` paths or fewer."""
-    halves = _paths(terms, terms.halves.left + terms.halves.right)
-    met: dict[int, dict[Path, int]] = defaultdict(dict)  # by outer and inner: the term
-    for side, inner, outer in _inner_and_outer(terms):
-        for term in np.flatnonzero(side).tolist():
-            met[outer[term]][halves[inner[term]]] = term
-
-    found: dict[tuple[Tree, int], list[tuple[Path, list[int]]]] = defaultdict(list)
-    for at, inners in met.items():
-        whole = Tree.over(inners).paths
-        pieces = -(-len(whole) // most)
-        for start, stop in pairwise(len(whole) * piece // pieces for piece in range(pieces + 1)):
-            tree = Tree.over(whole[start:stop])
-            base = min(tree.slots, default=0)
-            members = [inners.get(path, -1) if path >= whole[start] else -1 for path in tree.paths]
-            shifted = Tree(tuple(tuple(slot - base for slot in path) for path in tree.paths))
-            found[shifted, base].append((halves[at], members))
-
-    trees = tuple(dict.fromkeys(tree for tree, _ in found))
-    strips, outers, held = [], list[Path](), list[int]()
-    for (tree, base), lines in found.items():
-        strips.append((trees.index(tree), base, len(outers), len(outers) + len(lines), len(held)))
-        for path, members in lines:
-            outers.append(path)
-            held += members + [-1] * (tree.cells - tree.size)
-    factors = max(*map(len, outers), 1)
-    padded = np.array([path + (0,) * (factors - len(path)) for path in outers], np.int32)
-    return Strips(trees, np.array(strips, np.int32), padded, np.argsort(held)[-len(terms) :], len(held))
+    paths = [tuple(slot[(factor,)] for factor in term) for term in terms.factors]
+    order = sorted(range(len(paths)), key=paths.__getitem__)
+    return Tree(tuple(sorted(paths))), np.argsort(order)
 
 
 class Blocks(NamedTuple):
     """The staircase as dense blocks of INNER × OUTER cells, over a small table of factors for each row.
 
-    Each half is the product of two slots of the table. Padding points at the constant.
+    A term is an inner half times an outer one, the outer having the lower degree, so few outers meet many
+    inners. A half is in turn the product of two slots of the table. Padding points at the constant.
     """
 
     products: NDArray[np.int32]  # [factor, slot past the pure powers]: the pure powers that it multiplies
@@ -185,9 +114,12 @@ def cut_blocks(terms: Terms) -> Blocks:
     for at, quarter in enumerate(mixed):
         products[: len(quarter), at] = [slot[(factor,)] for factor in quarter]
 
+    left, right = halves.left_index, halves.right_index + len(halves.left)
+    degrees = np.array([total_degree(half) for half in both])
     inners: list[NDArray[np.int32]] = []
     outers, cells = [], np.empty(len(terms), np.int64)
-    for side, inner, outer in _inner_and_outer(terms):
+    right_outside = degrees[right] <= degrees[left]
+    for side, inner, outer in ((right_outside, left, right), (~right_outside, right, left)):
         distinct = np.unique(outer[side])
         for strip in np.split(distinct, range(OUTER, len(distinct), OUTER)):
             members = np.flatnonzero(side & np.isin(outer, strip))

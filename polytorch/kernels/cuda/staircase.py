@@ -1,5 +1,6 @@
 """Any plan of terms, as small matrix products: see `layout.Blocks`. One compilation serves every model."""
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -8,68 +9,71 @@ from torch import Tensor
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.cuda import layout
 from polytorch.kernels.cuda.common import kernel
-from polytorch.kernels.cuda.layout import Numbers, cut_blocks
-from polytorch.kernels.cuda.method import count, span_for
-from polytorch.kernels.cuda.table import TILE, Tabulated
+from polytorch.kernels.cuda.layout import PRODUCT_SLOTS, Numbers, cut_blocks
+from polytorch.kernels.cuda.method import PROGRAMS, Method, count, span_for, strided
+from polytorch.kernels.cuda.table import TILE, tabulate_powers, tabulate_products, take_pulls
+from polytorch.kernels.rows import Rows
 
 ROWS, DEPTH = tl.constexpr(64), tl.constexpr(32)  # to predict at once, and of one matrix product
 INNER, OUTER = tl.constexpr(layout.INNER), tl.constexpr(layout.OUTER)
-PRODUCT_SLOTS = tl.constexpr(layout.PRODUCT_SLOTS)
-LONGEST_SPAN = 1024
-SHARING_PROGRAMS = 4096
+LONGEST_SPAN, PULLED_ROWS = 1024, 1024
 
 
-class Staircase(Tabulated):
+class Staircase(Method):
+    """Tabulates a chunk's factors, and then predicts and sums block by block on the matrix units."""
+
     def __init__(self, basis: Basis, numbers: Numbers, dtype: torch.dtype) -> None:
         blocks = cut_blocks(basis.terms)
         super().__init__(basis, numbers, dtype, blocks.cells, len(blocks.inner) * INNER.value * OUTER.value)
+        starts = np.cumsum([1, *self.powers.limits]).tolist()
+        self._inputs = self.upload(np.array([[*self.powers.columns, 0], starts], np.int32).T)
         self._products, inner, outer = map(self.upload, blocks[:3])
-        self._pure, self.slots = self.slots, self.slots + blocks.products.shape[1]
-        self._blocks = (self.slots, inner, outer, len(inner))
+        self._pure, self._slots = starts[-1], starts[-1] + blocks.products.shape[1]
+        self._blocks = (self._slots, inner, outer, len(inner))
 
     def row_bytes(self, targets: int) -> float:
-        return (self.slots + targets) * self.dtype.itemsize + 8 * targets * self.cell_count / LONGEST_SPAN
+        return (self._slots + targets) * self.dtype.itemsize + 8 * targets * self.cell_count / LONGEST_SPAN
 
-    def tabulate(self, x: Tensor) -> Tensor:
-        table = super().tabulate(x)
-        if parts := self._products.shape[1] // PRODUCT_SLOTS.value:
+    def predict(self, x: Tensor, cells: Tensor) -> Tensor:
+        return self._predict(self._tabulate(x), cells)[:, : len(x)]
+
+    def accumulate(self, rows: Rows, cells: Tensor, huber: Tensor | None) -> Tensor:
+        table = self._tabulate(rows.x)
+        pulls = self._predict(table, cells)
+        targets, length = pulls.shape
+        losses = self.aims.new_empty(count(length, PULLED_ROWS), targets, 1)
+        take_pulls[(losses.numel(),)](
+            *self.outcomes(rows, targets, huber), len(rows), targets, pulls, losses, PULLED_ROWS,
+            enable_fp_fusion=False,
+        )  # fmt: skip
+        tasks = targets * self._blocks[-1]
+        span = span_for(length * tasks, TILE.value, LONGEST_SPAN)
+        sums = self.aims.new_empty(count(length, span), targets, self.cell_count)
+        accumulate[(len(sums) * tasks,)](
+            table, length, span, targets, *self._blocks, pulls, sums, enable_fp_fusion=True
+        )
+        return torch.cat([sums.sum(0), losses.sum(0)], dim=1)
+
+    def _tabulate(self, x: Tensor) -> Tensor:
+        table = x.new_empty(count(len(x), TILE.value), self._slots, TILE.value, dtype=self.dtype)
+        tabulate_powers[(len(table),)](
+            *strided(x), len(x), len(self._inputs) - 1, self._inputs, *self.numbers, table, self._slots,
+            enable_fp_fusion=False,
+        )  # fmt: skip
+        if parts := self._products.shape[1] // PRODUCT_SLOTS:
             tabulate_products[(len(table) * parts,)](
-                self._products, len(self._products), table, self.slots, self._pure, enable_fp_fusion=True
+                self._products, len(self._products), table, self._slots, self._pure, enable_fp_fusion=True
             )
         return table
 
-    def predict_from(self, table: Tensor, cells: Tensor) -> Tensor:
+    def _predict(self, table: Tensor, cells: Tensor) -> Tensor:
+        """(targets, tiles · TILE)."""
         rows = len(table) * TILE.value
         tasks = rows // ROWS.value * len(cells)
-        shares = min(max(SHARING_PROGRAMS // tasks, 1), self._blocks[-1])  # so that few rows fill the card
+        shares = min(max(PROGRAMS // tasks, 1), self._blocks[-1])  # so that few rows fill the card
         out = cells.new_empty(shares, len(cells), rows)
         predict[tasks, shares](table, rows, len(cells), *self._blocks, cells, out, enable_fp_fusion=True)
         return out.sum(0) if shares > 1 else out[0]
-
-    def sum_terms(self, table: Tensor, pulls: Tensor) -> Tensor:
-        (targets, rows), tasks = pulls.shape, len(pulls) * self._blocks[-1]
-        span = span_for(rows * tasks, TILE.value, LONGEST_SPAN)
-        out = self.aims.new_empty(count(rows, span), targets, self.cell_count)
-        accumulate[(len(out) * tasks,)](
-            table, rows, span, targets, *self._blocks, pulls, out, enable_fp_fusion=True
-        )
-        return out.sum(0)
-
-
-@kernel
-def tabulate_products(
-    products: tl.tensor, factors: tl.int32, table: tl.tensor, slots: tl.int32, pure: tl.int32
-) -> None:
-    """Some of one tile's slots that are products of several inputs' powers."""
-    parts = (slots - pure) // PRODUCT_SLOTS
-    slot = tl.program_id(0) % parts * PRODUCT_SLOTS + tl.arange(0, PRODUCT_SLOTS)[:, None]
-    table += (tl.program_id(0) // parts).to(tl.int64) * slots * TILE + tl.arange(0, TILE)[None, :]
-    value = tl.load(table + tl.load(products + slot) * TILE)
-    factor = 1
-    while factor < factors:
-        value *= tl.load(table + tl.load(products + factor * (slots - pure) + slot) * TILE)
-        factor += 1
-    tl.store(table + (pure + slot) * TILE, value)
 
 
 @triton.jit

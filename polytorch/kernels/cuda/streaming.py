@@ -15,25 +15,24 @@ from torch import Tensor
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.cuda.common import (
     LANES,
-    add_terms,
     aligned,
-    combine,
     kernel,
     load_aim,
     load_all,
     load_outcome,
     pull_and_lever,
     rows_from,
-    side_by_side,
 )
 from polytorch.kernels.cuda.layout import Numbers, Tree, unroll
 from polytorch.kernels.cuda.method import Method, count, span_for, strided
+from polytorch.kernels.cuda.trees import add_terms, combine, side_by_side
 from polytorch.kernels.rows import Rows
 
 # Of sums in a thread's registers: beside all other numbers, beside none, and in one of several groups.
 HELD_BYTES, FUSED_BYTES, GROUP_BYTES = 192, 672, 448
 LONGEST_SPAN = 256 * LANES.value  # a lane adds up at most 256 rows before its sums become float64
-PREDICTED_BYTES, PREDICTING_WARPS, AHEAD, HELD_STEPS = 16, 4, True, 4
+PREDICTED_BYTES = 16 * 4 * LANES.value  # by one program, of four warps
+HELD_VALUES = 4  # inputs that a lane loads at once
 
 
 @dataclass(frozen=True)
@@ -61,22 +60,22 @@ class Streaming(Method):
 
     def predict(self, x: Tensor, cells: Tensor) -> Tensor:
         out = cells.new_empty(len(cells), len(x))
-        tile = PREDICTING_WARPS * LANES.value * PREDICTED_BYTES // cells.itemsize
+        tile = PREDICTED_BYTES // cells.itemsize
         predict[(count(len(x), tile) * len(cells),)](
             *strided(x), len(x), len(cells), *self.numbers, cells, out,
-            *self._plan(x), self._tree, tile, num_warps=PREDICTING_WARPS, enable_fp_fusion=False,
+            *self._plan(x), self._tree, tile, num_warps=4, enable_fp_fusion=False,
         )  # fmt: skip
         return out
 
     def accumulate(self, rows: Rows, cells: Tensor, huber: Tensor | None) -> Tensor:
-        steps = max(HELD_STEPS // len(self.powers.limits), 1) if self._held else 1
+        steps = max(HELD_VALUES // len(self.powers.limits), 1) if self._held else 1
         tasks = len(cells) * len(self._groups.stretches)
         span = span_for(len(rows) * tasks, steps * LANES.value, LONGEST_SPAN)
         out = self.aims.new_empty(count(len(rows), span), len(cells), self.cell_count + 1)
         accumulate[(len(out) * tasks,)](
             *strided(rows.x), *self.outcomes(rows, len(cells), huber), len(rows), span, len(cells),
             *self.numbers, cells, None if self._fused else self.predict(rows.x, cells), out,
-            *self._plan(rows.x), self._groups, steps, self._held, AHEAD,
+            *self._plan(rows.x), self._groups, steps, self._held,
             num_warps=1, enable_fp_fusion=False,
         )  # fmt: skip
         return out.sum(0)
@@ -218,7 +217,6 @@ def accumulate(
     GROUPS: tl.constexpr,
     STEPS: tl.constexpr,
     HELD: tl.constexpr,  # the scales and the weights stay in registers, or else each row reads them again
-    AHEAD: tl.constexpr,
 ) -> None:
     """One warp's sums over `span` rows, for one target and one group of terms. The first group sums the loss.
 
@@ -245,17 +243,10 @@ def accumulate(
             loss = one * 0
             sums = (loss,) * SIZE
             start = first
-            if AHEAD:
-                coming = _load_steps(sources, weight, predictions, start, stop, COLUMNS, PACKED, STEPS)
+            coming = _load_steps(sources, weight, predictions, start, stop, COLUMNS, PACKED, STEPS)
             while start < stop:
-                following = start + STEPS * LANES
-                if AHEAD:
-                    loaded = coming
-                    coming = _load_steps(
-                        sources, weight, predictions, following, stop, COLUMNS, PACKED, STEPS
-                    )
-                else:
-                    loaded = _load_steps(sources, weight, predictions, start, stop, COLUMNS, PACKED, STEPS)
+                loaded, following = coming, start + STEPS * LANES
+                coming = _load_steps(sources, weight, predictions, following, stop, COLUMNS, PACKED, STEPS)
                 for step in tl.static_range(STEPS):
                     inputs, outcome, known = loaded[step]
                     if not HELD:

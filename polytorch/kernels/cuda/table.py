@@ -1,64 +1,13 @@
-"""Many terms: a chunk's factors go into a table, (tiles, slots, TILE), which the other kernels read."""
+"""The kernels before and between the staircase's products. A chunk's table is (tiles, slots, TILE)."""
 
-from abc import abstractmethod
-from itertools import accumulate
-
-import numpy as np
-import torch
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
-from torch import Tensor
 
-from polytorch.kernels.basis import Basis
+from polytorch.kernels.cuda import layout
 from polytorch.kernels.cuda.common import kernel, load_aim, load_outcome, pull_and_lever, rows_from
-from polytorch.kernels.cuda.layout import Numbers
-from polytorch.kernels.cuda.method import Method, count, strided
-from polytorch.kernels.rows import Rows
 
 TILE = tl.constexpr(128)  # rows
-PULLED_ROWS = 1024
-
-
-class Tabulated(Method):
-    """Tabulates, predicts, takes each row's pull, and sums the terms times those."""
-
-    def __init__(
-        self, basis: Basis, numbers: Numbers, dtype: torch.dtype, cells: NDArray[np.int64], cell_count: int
-    ) -> None:
-        super().__init__(basis, numbers, dtype, cells, cell_count)
-        starts = list(accumulate(self.powers.limits, initial=1))
-        self._inputs = self.upload(np.array([[*self.powers.columns, 0], starts], np.int32).T)
-        self.slots = starts[-1]
-
-    def predict(self, x: Tensor, cells: Tensor) -> Tensor:
-        return self.predict_from(self.tabulate(x), cells)[:, : len(x)]
-
-    def accumulate(self, rows: Rows, cells: Tensor, huber: Tensor | None) -> Tensor:
-        table = self.tabulate(rows.x)
-        pulls = self.predict_from(table, cells)
-        losses = self.aims.new_empty(count(pulls.shape[1], PULLED_ROWS), len(cells), 1)
-        take_pulls[(losses.numel(),)](
-            *self.outcomes(rows, len(cells), huber), len(rows), len(cells), pulls, losses, PULLED_ROWS,
-            enable_fp_fusion=False,
-        )  # fmt: skip
-        return torch.cat([self.sum_terms(table, pulls), losses.sum(0)], dim=1)
-
-    def tabulate(self, x: Tensor) -> Tensor:
-        table = x.new_empty(count(len(x), TILE.value), self.slots, TILE.value, dtype=self.dtype)
-        tabulate_powers[(len(table),)](
-            *strided(x), len(x), len(self._inputs) - 1, self._inputs, *self.numbers, table, self.slots,
-            enable_fp_fusion=False,
-        )  # fmt: skip
-        return table
-
-    @abstractmethod
-    def predict_from(self, table: Tensor, cells: Tensor) -> Tensor:
-        """(targets, tiles · TILE)."""
-
-    @abstractmethod
-    def sum_terms(self, table: Tensor, pulls: Tensor) -> Tensor:
-        """(targets, cells), in float64."""
+PRODUCT_SLOTS = tl.constexpr(layout.PRODUCT_SLOTS)
 
 
 @triton.jit
@@ -116,6 +65,22 @@ def tabulate_powers(
             tl.store(table + slot * TILE, value)
             slot += 1
         at -= 1
+
+
+@kernel
+def tabulate_products(
+    products: tl.tensor, factors: tl.int32, table: tl.tensor, slots: tl.int32, pure: tl.int32
+) -> None:
+    """Some of one tile's slots that are products of several inputs' powers."""
+    parts = (slots - pure) // PRODUCT_SLOTS
+    slot = tl.program_id(0) % parts * PRODUCT_SLOTS + tl.arange(0, PRODUCT_SLOTS)[:, None]
+    table += (tl.program_id(0) // parts).to(tl.int64) * slots * TILE + tl.arange(0, TILE)[None, :]
+    value = tl.load(table + tl.load(products + slot) * TILE)
+    factor = 1
+    while factor < factors:
+        value *= tl.load(table + tl.load(products + factor * (slots - pure) + slot) * TILE)
+        factor += 1
+    tl.store(table + (pure + slot) * TILE, value)
 
 
 @kernel
