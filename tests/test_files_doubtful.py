@@ -323,6 +323,18 @@ def test_totals_with_a_column_of_their_own(group, save):
     assert values(open_path(path, totals=True)).tolist() == group * 12
 
 
+def test_totals_that_are_over_half_the_rows(save):
+    path = save("n,x,y\n" + "".join(f",{x},{y}\nTotal,{x},{y}\n" for x, y in ROWS) + "Grand Total,78,650\n")
+    assert values(open_path(path, totals=True)).tolist() == ROWS
+
+
+def test_one_subtotal_among_names_with_the_word(save):
+    names = "Total Wine,5,9\nShell,7,2\n" * 3
+    with pytest.raises(InputError, match=r"line 14 .*`totals`"):
+        open_path(save(f"n,x,y\n{SQUARES}North total,78,650\n{names}{SQUARES}"))
+    assert open_path(save(f"n,x,y\nShell,5,9\nTotal Wine,5,9\n{SQUARES}")).span == 14
+
+
 @pytest.mark.parametrize("names", [["Total nitrogen", "Nitrate", "Ammonia"], ["total"]])
 def test_a_name_with_the_word_is_no_total_though_some_rows_add_up(names, save):
     numbers = np.random.default_rng(0).integers(2, 30, (3_000, 2))

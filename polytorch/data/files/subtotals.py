@@ -6,10 +6,11 @@ import numpy as np
 
 from polytorch.data.files.database import literal
 from polytorch.data.files.speller import Speller
-from polytorch.data.files.totals import BARE_TOTAL, WORD_TOTAL, among_the_rows, is_sum
+from polytorch.data.files.totals import BARE_TOTAL, FEWEST_SUMMED, WORD_TOTAL, among_the_rows, is_sum
 
 WORDED, BARE = 1, 2  # `Total North` is as likely a name, unless its numbers bear it out
 JUDGED_CELLS = 300
+USUAL = 0.6  # of the rows; totals can be just over half, where each group has one row
 BORNE_OUT = 1 / 3  # the share of such rows that must be sums, as among many a few are by chance
 
 
@@ -37,7 +38,9 @@ class Subtotals:
             whole = ~np.isnan(own).any(1)
             for side in (slice(-1), slice(1, None)):
                 summed = is_sum(own, sums[side])
-                summed &= telling & ((counts[side] > 1) | summed.all(1))[:, None]
+                throughout = summed.all(1)
+                found |= throughout & telling.all(1) & (counts[side] >= FEWEST_SUMMED) & (own.shape[1] > 1)
+                summed &= telling & ((counts[side] > 1) | (throughout & (throughout.sum() > 1)))[:, None]
                 found |= (summed & (summed.sum(0) >= BORNE_OUT * (whole & (counts[side] > 0)).sum())).any(1)
             found &= whole
             if found.any():
@@ -51,7 +54,7 @@ def _mark(position: int, sample: Sequence[str], rows: int) -> str:
     share = sum(WORD_TOTAL.search(each) is not None for each in judged) / max(len(judged), 1)
     bare = f"regexp_full_match({cell}, {literal(BARE_TOTAL.pattern)})"
     worded = f"regexp_matches({cell}, {literal(WORD_TOTAL.pattern)})"
-    if 2 * share * len(sample) > max(rows, 8):
+    if share * len(sample) > max(USUAL * rows, 4):
         if 2 * sum(BARE_TOTAL.fullmatch(each) is not None for each in judged) > len(judged):
             return "0"
         worded = "false"
