@@ -53,6 +53,15 @@ def test_a_folder_above_the_set_hides_no_column(tmp_path):
     assert (values(open_path(folder)) == DATA).all()
 
 
+def test_a_folder_above_partitions_may_hide_only_a_constant(tmp_path):
+    folder = tmp_path / "a=5" / "set"
+    FRAME.with_columns(k=1).write_parquet(folder, partition_by="k")
+    with pytest.raises(InputError, match="hides its column 'a'"):
+        open_path(folder)
+    FRAME.with_columns(k=1, a=5).write_parquet(folder, partition_by="k")
+    assert open_path(folder).span == 100
+
+
 def test_dates_as_text_in_a_later_part(tmp_path):
     pl.DataFrame({"x": [datetime.date(2020, 1, 1)], "y": [1.0]}).write_parquet(tmp_path / "0.parquet")
     pl.DataFrame({"x": ["2020-01-04"], "y": [2.0]}).write_parquet(tmp_path / "1.parquet")

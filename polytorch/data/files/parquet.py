@@ -62,6 +62,8 @@ class ParquetTable(Table):
             part.partition("=")[0] for part in path.absolute().parts if re.fullmatch(r".+=[^*?[]*", part)
         ]
         self.fields = [field for field in spelled.values() if not (self.partitioned and field in outer)]
+        if self.partitioned and outer:
+            self._refuse_hidden(outer)
         self.cells, self.width = list(map(identifier, self.fields)), len(self.fields)
         self.names = given_names(reading.names, self.width, self.label) or self.fields
         # A file with no values in a column may call it numbers, so any other type comes first.
@@ -119,6 +121,15 @@ class ParquetTable(Table):
         step = streamed_rows(8 * len(positions))
         matrix = in_pieces(piece, sorted({*self.starts, *range(0, self.starts[-1], step)}), len(positions))
         return FileSource(selection, self.starts[-1], matrix, self._locate)
+
+    def _refuse_hidden(self, keys: Sequence[str]) -> None:
+        """A folder's value hides a stored column of the same name, which is harmless if that is constant."""
+        scan = f"FROM read_parquet({_paths(self.files)}, hive_partitioning = false, union_by_name = true)"
+        for name in self._fetch(["column_name"], f"FROM (DESCRIBE {scan})")[0]:
+            if name in keys and self._fetch([f"count(DISTINCT {identifier(name)})"], scan)[0][0] > 1:
+                raise InputError(
+                    f"the folder {name}=... above {self.label} hides its column {name!r}; rename it"
+                )
 
     def _by_file(self, expression: str, function: str, condition: str = "true") -> dict[Path, Any]:
         """A value from each file's footer, or None."""
