@@ -264,7 +264,7 @@ def accumulate(
                     sums = add_terms(sums, table, pull, TREE)
                     loss = tl.fma(pull, lever, loss)
                 start = following
-            totals = tl.sum(side_by_side(sums), 0)
+            totals = tl.sum(side_by_side(sums).to(tl.float64), 0)
             cell = tl.arange(0, totals.shape[0])
             tl.store(out + GROUPS.firsts[group] + cell, totals, cell < len(sums))
             if group == 0:
