@@ -10,7 +10,7 @@ import triton.language as tl
 
 LANES = tl.constexpr(32)
 
-# One compilation serves every size, stride and alignment of the user's arrays.
+# Or Triton would compile anew for each size, stride and alignment of the user's arrays.
 kernel = triton.jit(
     do_not_specialize=[
         *("x", "x_row", "x_column", "y", "y_row", "y_column", "weight", "weight_row"),

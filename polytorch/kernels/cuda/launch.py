@@ -9,10 +9,11 @@ from functools import reduce
 
 import torch
 from torch import Tensor
+from triton import cdiv
 
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.cuda.layout import Numbers, Powers
-from polytorch.kernels.cuda.method import Method, count
+from polytorch.kernels.cuda.method import Method
 from polytorch.kernels.cuda.staircase import Staircase
 from polytorch.kernels.cuda.streaming import Streaming
 from polytorch.kernels.cuda.summary import summary
@@ -75,9 +76,9 @@ class TritonKernels(Kernels):
         """`work`, given the rows per chunk: fewer from now on if memory runs out."""
         with torch.cuda.device_of(self.basis.scales.center):
             while True:
-                chunks = count(rows, max(int(self._scratch_bytes / row_bytes), 1))
+                chunks = cdiv(rows, max(int(self._scratch_bytes / row_bytes), 1))
                 try:
-                    return work(count(count(rows, chunks), 16) * 16)  # each starts as aligned as the first
+                    return work(cdiv(cdiv(rows, chunks), 16) * 16)  # each starts as aligned as the first
                 except torch.OutOfMemoryError:
                     if self._scratch_bytes <= LEAST_SCRATCH_BYTES:
                         raise

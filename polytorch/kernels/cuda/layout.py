@@ -83,7 +83,7 @@ def unroll(terms: Terms) -> tuple[Tree, NDArray[np.int64]]:
     slot = Powers.of(terms).slots()
     paths = [tuple(slot[(factor,)] for factor in term) for term in terms.factors]
     order = sorted(range(len(paths)), key=paths.__getitem__)
-    return Tree(tuple(sorted(paths))), np.argsort(order)
+    return Tree(tuple(paths[term] for term in order)), np.argsort(order)
 
 
 class Blocks(NamedTuple):

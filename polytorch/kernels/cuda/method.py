@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from triton import cdiv
 
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.cuda.layout import Numbers, Powers
@@ -72,10 +73,6 @@ def column(weight: Tensor | None) -> tuple[Tensor | None, int]:
     return weight, 0 if weight is None else weight.stride(0)
 
 
-def count(length: int, size: int) -> int:
-    return -(-length // size)
-
-
 def span_for(work: int, step: int, most: int) -> int:
     """Rows per program, in whole steps, for this many rows times the programs that each row needs."""
-    return min(count(work, PROGRAMS * step) * step, most)
+    return min(cdiv(work, PROGRAMS * step) * step, most)

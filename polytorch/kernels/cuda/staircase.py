@@ -5,12 +5,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import cdiv
 
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.cuda import layout
 from polytorch.kernels.cuda.common import kernel
 from polytorch.kernels.cuda.layout import PRODUCT_SLOTS, Numbers, cut_blocks
-from polytorch.kernels.cuda.method import PROGRAMS, Method, count, span_for, strided
+from polytorch.kernels.cuda.method import PROGRAMS, Method, span_for, strided
 from polytorch.kernels.cuda.table import TILE, tabulate_powers, tabulate_products, take_pulls
 from polytorch.kernels.rows import Rows
 
@@ -41,21 +42,21 @@ class Staircase(Method):
         table = self._tabulate(rows.x)
         pulls = self._predict(table, cells)
         targets, length = pulls.shape
-        losses = self.aims.new_empty(count(length, PULLED_ROWS), targets, 1)
+        losses = self.aims.new_empty(cdiv(length, PULLED_ROWS), targets, 1)
         take_pulls[(losses.numel(),)](
             *self.outcomes(rows, targets, huber), len(rows), targets, pulls, losses, PULLED_ROWS,
             enable_fp_fusion=False,
         )  # fmt: skip
         tasks = targets * self._blocks[-1]
         span = span_for(length * tasks, TILE.value, LONGEST_SPAN)
-        sums = self.aims.new_empty(count(length, span), targets, self.cell_count)
+        sums = self.aims.new_empty(cdiv(length, span), targets, self.cell_count)
         accumulate[(len(sums) * tasks,)](
             table, length, span, targets, *self._blocks, pulls, sums, enable_fp_fusion=True
         )
         return torch.cat([sums.sum(0), losses.sum(0)], dim=1)
 
     def _tabulate(self, x: Tensor) -> Tensor:
-        table = x.new_empty(count(len(x), TILE.value), self._slots, TILE.value, dtype=self.dtype)
+        table = x.new_empty(cdiv(len(x), TILE.value), self._slots, TILE.value, dtype=self.dtype)
         tabulate_powers[(len(table),)](
             *strided(x), len(x), len(self._inputs) - 1, self._inputs, *self.numbers, table, self._slots,
             enable_fp_fusion=False,

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import cdiv
 
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.cuda.common import (
@@ -24,7 +25,7 @@ from polytorch.kernels.cuda.common import (
     rows_from,
 )
 from polytorch.kernels.cuda.layout import Numbers, Tree, unroll
-from polytorch.kernels.cuda.method import Method, count, span_for, strided
+from polytorch.kernels.cuda.method import Method, span_for, strided
 from polytorch.kernels.cuda.trees import add_terms, combine, side_by_side
 from polytorch.kernels.rows import Rows
 
@@ -49,7 +50,7 @@ class Streaming(Method):
         super().__init__(basis, numbers, dtype, cells, tree.cells)
         size = tree.size * dtype.itemsize
         self._tree, self._held, self._fused = tree, size <= HELD_BYTES, size <= FUSED_BYTES
-        groups = 1 if self._fused else count(size, GROUP_BYTES)
+        groups = 1 if self._fused else cdiv(size, GROUP_BYTES)
         firsts = tuple(tree.size * group // groups for group in range(groups + 1))
         self._groups = _Groups(
             tuple(Tree(tree.paths[start:stop]) for start, stop in pairwise(firsts)), firsts
@@ -61,7 +62,7 @@ class Streaming(Method):
     def predict(self, x: Tensor, cells: Tensor) -> Tensor:
         out = cells.new_empty(len(cells), len(x))
         tile = PREDICTED_BYTES // cells.itemsize
-        predict[(count(len(x), tile) * len(cells),)](
+        predict[(cdiv(len(x), tile) * len(cells),)](
             *strided(x), len(x), len(cells), *self.numbers, cells, out,
             *self._plan(x), self._tree, tile, num_warps=4, enable_fp_fusion=False,
         )  # fmt: skip
@@ -71,7 +72,7 @@ class Streaming(Method):
         steps = max(HELD_VALUES // len(self.powers.limits), 1) if self._held else 1
         tasks = len(cells) * len(self._groups.stretches)
         span = span_for(len(rows) * tasks, steps * LANES.value, LONGEST_SPAN)
-        out = self.aims.new_empty(count(len(rows), span), len(cells), self.cell_count + 1)
+        out = self.aims.new_empty(cdiv(len(rows), span), len(cells), self.cell_count + 1)
         accumulate[(len(out) * tasks,)](
             *strided(rows.x), *self.outcomes(rows, len(cells), huber), len(rows), span, len(cells),
             *self.numbers, cells, None if self._fused else self.predict(rows.x, cells), out,

@@ -4,9 +4,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import cdiv
 
 from polytorch.kernels.cuda.common import rows_from
-from polytorch.kernels.cuda.method import column, count, span_for, strided
+from polytorch.kernels.cuda.method import column, span_for, strided
 from polytorch.kernels.reference import merge_summaries
 
 TILE_VALUES, STEPS = 256, 8
@@ -15,9 +16,9 @@ TILE_VALUES, STEPS = 256, 8
 def summary(values: Tensor, weight: Tensor | None) -> Tensor:
     (rows, columns), pivot = values.shape, values[0].double()
     across = min(triton.next_power_of_2(columns), 32)
-    down, groups = TILE_VALUES // across, count(columns, across)
+    down, groups = TILE_VALUES // across, cdiv(columns, across)
     span = span_for(rows * groups, down * STEPS, 2**30)
-    out = pivot.new_empty(4, count(rows, span), columns)
+    out = pivot.new_empty(4, cdiv(rows, span), columns)
     with torch.cuda.device_of(values):
         summarise[out.shape[1], groups](
             *strided(values), *column(weight), rows, span, columns, pivot.contiguous(), out,
