@@ -269,18 +269,23 @@ def _transposed(
             block.append(
                 _scaled(builder, builder.call(load, [address, INT(1), mask, register(None)]), center, scale)
             )
-        half = WIDTH // 2
-        orders = [
-            [index for at in range(first, first + half) for index in (at, at + WIDTH)] for first in (0, half)
-        ]
-        for _ in range(half.bit_length()):  # that many perfect shuffles are a transposition
-            block = [
-                builder.shuffle_vector(block[at], block[at + half], ir.VectorType(INT, WIDTH)(order))
-                for at in range(half)
-                for order in orders
-            ]
-        for values, tile in zip(block, targets, strict=True):
+        for values, tile in zip(_transpose(builder, block), targets, strict=True):
             _store(builder, values, tile, loop.index)
+
+
+def _transpose(builder: Any, block: list[Any]) -> list[Any]:
+    """Swaps ever larger squares across the diagonal, as each such shuffle is one quick instruction."""
+    size = len(block)
+    for bit in (1 << level for level in range(size.bit_length() - 1)):
+        orders = [
+            ir.VectorType(INT, size)([(lane & ~bit | side) + size * bool(lane & bit) for lane in range(size)])
+            for side in (0, bit)
+        ]
+        block = [
+            builder.shuffle_vector(block[at & ~bit], block[at | bit], orders[bool(at & bit)])
+            for at in range(size)
+        ]
+    return block
 
 
 def _call(

@@ -195,6 +195,16 @@ def load(typing: Any, table: Any, slot: Any) -> Typed:
 
 
 @intrinsic
+def entry(typing: Any, array: Any, index: Any) -> Typed:
+    """`array.flat[index]` for a contiguous array, without Numba's test for a negative index."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]]))
+
+    return array.dtype(array, types.intp), generate
+
+
+@intrinsic
 def store(typing: Any, table: Any, slot: Any, tile: Any) -> Typed:
     """table[slot] = tile."""
 

@@ -8,7 +8,7 @@ from polytorch.kernels.cpu.caching import OPTIONS
 from polytorch.kernels.cpu.layout import Layout, Numbers
 from polytorch.kernels.cpu.reading import read
 from polytorch.kernels.cpu.runner import Array
-from polytorch.kernels.cpu.simd import drain, fma, lanes, load, store, zeros
+from polytorch.kernels.cpu.simd import accumulate, drain, entry, fma, lanes, load, store, zeros
 
 Place = tuple[int, int]  # where a tile starts, and where one that is to be prefetched does
 helper = register_jitable(**OPTIONS, forceinline=True)
@@ -59,7 +59,7 @@ def expand(layout: Layout, numbers: Numbers, table: Array) -> None:
         for k in range(1, layout.limits[i]):
             previous, current = (
                 current,
-                fma(u - numbers.shift[i, k], current, previous * -numbers.coupling[i, k]),
+                fma(u - numbers.shift[i, k], current, previous * numbers.coupling[i, k]),
             )
             store(table, powers[i, k], current)
     products = layout.products
@@ -68,16 +68,42 @@ def expand(layout: Layout, numbers: Numbers, table: Array) -> None:
 
 
 @helper
-def predict(strips: Array, weights: Array, target: int, table: Array) -> Any:
+def predict(layout: Layout, weights: Array, target: int, table: Array) -> Any:
+    strips, twins, cell = layout.strips, layout.twins, target * layout.cell_count
     prediction = zeros(table)
-    cell = 0
     for strip in range(len(strips)):
         partial = zeros(table)
         for inner in range(strips[strip, 1], strips[strip, 2]):
-            partial = fma(load(table, inner), weights[target, cell], partial)
+            partial = fma(load(table, inner), entry(weights, cell), partial)
             cell += 1
         prediction = fma(load(table, strips[strip, 0]), partial, prediction)
+    for twin in range(len(twins)):
+        one = other = zeros(table)
+        for inner in range(twins[twin, 2], twins[twin, 3]):
+            value = load(table, inner)
+            one, other = fma(value, entry(weights, cell), one), fma(value, entry(weights, cell + 1), other)
+            cell += 2
+        prediction = fma(load(table, twins[twin, 0]), one, prediction)
+        prediction = fma(load(table, twins[twin, 1]), other, prediction)
     return prediction
+
+
+@helper
+def add_terms(layout: Layout, pull: Any, table: Array, sums: Array, cell: int) -> None:
+    """Add each cell's term times `pull` to the sums, from this one on."""
+    strips, twins = layout.strips, layout.twins
+    for strip in range(len(strips)):
+        scaled = pull * load(table, strips[strip, 0])
+        for inner in range(strips[strip, 1], strips[strip, 2]):
+            accumulate(sums, cell, scaled, load(table, inner))
+            cell += 1
+    for twin in range(len(twins)):
+        one, other = pull * load(table, twins[twin, 0]), pull * load(table, twins[twin, 1])
+        for inner in range(twins[twin, 2], twins[twin, 3]):
+            value = load(table, inner)
+            accumulate(sums, cell, one, value)
+            accumulate(sums, cell + 1, other, value)
+            cell += 2
 
 
 @helper

@@ -29,6 +29,7 @@ from polytorch.kernels.cpu.simd import (
     zeros,
 )
 from polytorch.kernels.cpu.steps import (
+    add_terms,
     ahead,
     expand,
     flush,
@@ -65,7 +66,7 @@ def evaluate(
             expand(layout, numbers, table)
             squares = zeros(table)
             for target in range(len(weights)):
-                prediction = predict(layout.strips, weights, target, table)
+                prediction = predict(layout, weights, target, table)
                 if squared:
                     squares = fma(prediction, prediction, squares)
                 else:
@@ -119,8 +120,7 @@ def gradient(
     """Unless it is empty, `figures` takes in each chunk's lowest and highest inputs, and the sums of the
     scaled targets and of their squares. `unscaled` has the centres and scales that change nothing.
     """
-    strips, inputs = layout.strips, x.shape[1]
-    target_slot, weight_slot = len(table) - 2, len(table) - 1
+    inputs, target_slot, weight_slot = x.shape[1], len(table) - 2, len(table) - 1
     for first, stop in claimed(counter, size, len(x)):
         first_figure = first // size * figures.shape[1]
         for row in range(first, stop, lanes(table)):
@@ -135,26 +135,21 @@ def gradient(
                 store(table, slot, (value - kind(numbers.center[column])) * kind(numbers.scale[column]))
             expand(layout, numbers, table)
             read_weights(weight, place, row - place[0], table, weight_slot)
-            cell = 0
             for target in range(len(weights)):
                 read_target(y, place, target, numbers, table, target_slot)
                 if len(figures):
                     value, at = load(table, target_slot), first_figure + 2 * inputs + target
                     accumulate(figures, at, value, load(table, weight_slot))
                     accumulate(figures, at + len(weights), value, value * load(table, weight_slot))
-                residual = predict(strips, weights, target, table) - load(table, target_slot)
+                residual = predict(layout, weights, target, table) - load(table, target_slot)
                 pull = residual
                 if len(huber):
                     pull = max(min(residual, huber[target]), -huber[target])
                     residual = residual + residual - pull
                 pull = pull * load(table, weight_slot)
+                cell = target * (layout.cell_count + 1)
                 accumulate(sums, cell, pull, residual)
-                cell += 1
-                for strip in range(len(strips)):
-                    scaled = pull * load(table, strips[strip, 0])
-                    for inner in range(strips[strip, 1], strips[strip, 2]):
-                        accumulate(sums, cell, scaled, load(table, inner))
-                        cell += 1
+                add_terms(layout, pull, table, sums, cell + 1)
             if (row - first) % SUM_ROWS == SUM_ROWS - lanes(table):
                 flush(sums, out, first // size)
         flush(sums, out, first // size)
