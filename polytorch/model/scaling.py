@@ -18,6 +18,7 @@ from polytorch.kernels import SMALL_WORK
 from polytorch.kernels.basis import Scales, standardise
 from polytorch.kernels.terms import Terms
 from polytorch.settings import Scaling
+from polytorch.threads import in_parallel
 
 FEW_TERMS = 32  # so few that descent always takes a preconditioner
 WHITEN_ABOVE = 1.5  # the condition number of the standardised inputs
@@ -196,13 +197,14 @@ def _recurrence(u: Any, weight: Any, limits: tuple[int, ...]) -> tuple[Array, Ar
         np.zeros((highest + 1, len(u))),
     )
     group = max(CACHED_VALUES // len(weight), 1) if isinstance(u, np.ndarray) else len(u)
-    for limit, part in _equal_limits(limits, group):
-        shift[:limit, part], norms, products = _stieltjes(u[part], root, limit)
-        coupling[1:limit, part], gain[: limit + 1, part] = norms[1:-1] / norms[:-2], norms**-0.5
-        gains = gain[: limit + 1, part].T
-        cosines = np.abs(products * gains[:, 1:, None] * gains[:, None, :-1]).sum((1, 2))
-        for column, total in enumerate(cosines.tolist(), part.start):
-            if not total <= max(limit - 1, 0) + ORTHONORMAL_WITHIN:  # each ψ with itself gives one
+    runs = list(_equal_limits(limits, group))
+    spread = in_parallel if len(weight) >= CACHED_VALUES and group == 1 else map
+    found = spread(lambda run: _stieltjes(u[run[1]], root, run[0]), runs)
+    for (limit, part), (shifts, norms, errors) in zip(runs, found, strict=True):
+        shift[:limit, part], gain[: limit + 1, part] = shifts, norms**-0.5
+        coupling[1:limit, part] = norms[1:-1] / norms[:-2]
+        for column, error in enumerate(errors.tolist(), part.start):
+            if not error <= ORTHONORMAL_WITHIN:
                 coupling[:, column] = 0
                 shift[:limit, column], gain[: limit + 1, column] = _newton_form(
                     as_array(u[column]), as_array(root), limit
@@ -220,7 +222,7 @@ def _equal_limits(limits: tuple[int, ...], most: int) -> Iterator[tuple[int, sli
 
 
 def _stieltjes(u: Any, root: Any, highest: int) -> Sequence[Array]:
-    """The shifts and squared norms, by power and input; and each input's products of ψ[1:] with ψ[:-1]."""
+    """The shifts and squared norms, by power and input; and how far each input is from orthonormal."""
     xp = library(u)
     # ψ times the root of the weight
     values = xp.empty((highest + 1, *u.shape), dtype=u.dtype, device=u.device)
@@ -234,10 +236,11 @@ def _stieltjes(u: Any, root: Any, highest: int) -> Sequence[Array]:
         following *= current
         if power:
             following -= values[power - 1] * (norms[-1] / norms[-2])[:, None]
-    by_input = values.swapaxes(0, 1)
-    return to_host(
-        shift, stack([*norms, dots(values[-1], values[-1])]), by_input[:, 1:] @ by_input[:, :-1].mT
-    )
+    norms.append(dots(values[-1], values[-1]))
+    # Each normalised ψ should meet the sum of them all in 1, which tests every pair for the price of two.
+    by_input, gains = values.swapaxes(0, 1), (squares := stack(norms)).T[:, None] ** -0.5
+    meetings = gains @ by_input @ by_input.mT * gains
+    return to_host(shift, squares, abs(meetings[:, 0] - 1).sum(1))
 
 
 def _newton_form(u: Array, root: Array, highest: int) -> tuple[Array, Array]:

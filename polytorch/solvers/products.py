@@ -14,7 +14,9 @@ from polytorch.kernels.rows import Rows
 from polytorch.solvers.factor import LARGE_TERMS, chunk_rows
 from polytorch.threads import in_parallel, thread_count
 
-NARROW_TERMS, SHORT_VALUES, SHORT_WORK, STRETCH_ROWS = 24, 2**13, 10**6, 256
+# Only with AVX-512 has OpenBLAS a quick path for short products.
+NARROW_TERMS = 24 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 6
+SHORT_VALUES, SHORT_WORK, STRETCH_ROWS = 2**13, 10**6, 256
 CHUNK_VALUES, WIDE_ROWS, CHUNKS_AT_ONCE = 3 * 2**18, 1024, 4
 LEAST_PANEL = 150  # terms; narrower blocks would spend their time on reading
 
@@ -53,7 +55,7 @@ def square(chunk: Array) -> Array:
     terms, rows = chunk.shape
     if terms > NARROW_TERMS:
         return np.dot(chunk, chunk.T) if chunk.flags.c_contiguous else chunk @ chunk.T
-    # OpenBLAS's quickest path takes only short products that are not symmetric.
+    # The quick path takes no symmetric product, so these avoid looking like one.
     if terms * rows <= SHORT_VALUES:
         return chunk.copy() @ chunk.T
     total = np.empty((terms, terms), chunk.dtype)
