@@ -49,6 +49,7 @@ def test_stripes_keep_apart_and_within_their_share(rows, share):
         Case(3_031, (9,), 9),
         Case(3_031, (9,), 9, arithmetic=torch.float32),
         Case(3_031, (6,), 6, offset=3.0),
+        Case(3_031, (17,), 17, offset=3.0),
         Case(3_031, (5,), 5, weighted=True, layout="strided", arithmetic=torch.float32, offset=3.0),
         Case(3_031, (5,), 5, weighted=True, layout="strided", arithmetic=torch.float32),
         Case(3_031, (2, 2, 2), 2, whitened=True, data=torch.float32, arithmetic=torch.float32),
@@ -57,7 +58,7 @@ def test_stripes_keep_apart_and_within_their_share(rows, share):
     ],
 )
 def test_the_unrolled_loop(monkeypatch, case):
-    monkeypatch.setattr("polytorch.kernels.cpu.narrow.MOST_CONDITION", 0 if case.offset else 1e3)
+    monkeypatch.setattr("polytorch.kernels.cpu.curves.STRIDED_CONDITION", 0 if case.offset else 1e3)
     monkeypatch.setattr("polytorch.kernels.cpu.narrow.MOST_TERMS", 30)
     monkeypatch.setattr("polytorch.kernels.cpu.tiles.gradient", None)
     check_kernels(NarrowKernels, case, "cpu")

@@ -27,7 +27,8 @@ DEPENDENT_BELOW, FREE_ABOVE = 1e-9, 0.1
 FEW_ROWS = 30
 ROWS_PER_INPUT = 40
 MILD_GROWTH = 1e5  # of the highest power, from the central rows to the furthest
-ORTHONORMAL_WITHIN = 1e-8
+# A curve turns to Newton's form sooner, as no product compounds its condition number.
+ORTHONORMAL_WITHIN, CURVE_WITHIN = 1e-8, 1e-12
 
 
 def power_scales(terms: Terms, center: Array, scale: Array, targets: int) -> Scales:
@@ -204,7 +205,7 @@ def _recurrence(u: Any, weight: Any, limits: tuple[int, ...]) -> tuple[Array, Ar
         shift[:limit, part], gain[: limit + 1, part] = shifts, norms**-0.5
         coupling[1:limit, part] = norms[1:-1] / norms[:-2]
         for column, error in enumerate(errors.tolist(), part.start):
-            if not error <= ORTHONORMAL_WITHIN:
+            if not error <= (CURVE_WITHIN if len(u) == 1 else ORTHONORMAL_WITHIN):
                 coupling[:, column] = 0
                 shift[:limit, column], gain[: limit + 1, column] = _newton_form(
                     as_array(u[column]), as_array(root), limit

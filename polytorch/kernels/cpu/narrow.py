@@ -1,6 +1,5 @@
 """The Numba back end for many rows. With few terms and one target it takes the unrolled loop."""
 
-import math
 from functools import cache, cached_property, lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.cpu import tiles
+from polytorch.kernels.cpu.curves import STRIDE, newton_basis, strided_basis
 from polytorch.kernels.cpu.launch import NUMPY_DTYPE, NumbaKernels, matrices_of
 from polytorch.kernels.cpu.runner import Array, blank_sums, run, sum_chunking
 from polytorch.kernels.cpu.simd import REGISTER_BYTES
@@ -18,10 +18,9 @@ from polytorch.kernels.rows import Rows
 from polytorch.kernels.terms import Terms
 
 # Past these limits, spilled registers take most of the gain and compiling takes seconds.
-MOST_TERMS, MOST_INPUTS, HIGHEST_POWER = 21 if REGISTER_BYTES == 64 else 36, 5, 10
+MOST_TERMS, MOST_INPUTS = 21 if REGISTER_BYTES == 64 else 36, 5
+HIGHEST_POWER, HIGHEST_CURVE = 10, 24
 LEAST_TERMS = 5  # fewer wait on memory in either loop
-STRIDE = 4
-MOST_CONDITION = 16  # by which a curve's shorter recurrence may multiply the rounding
 
 Tree = tuple["Tree", ...] | int
 Pairs = tuple[tuple[Any, Any], ...]
@@ -30,7 +29,7 @@ Pairs = tuple[tuple[Any, Any], ...]
 class Model(NamedTuple):
     """All in tuples, whose lengths decide what is compiled."""
 
-    tree: Tree  # a level for each input, a branch for each of its powers, and a leaf for each term
+    tree: Tree  # a level for each input or part of a curve, a branch for each factor, a leaf for each term
     scalings: tuple[Pairs, ...]  # the centres and scales of the inputs, the target and the row weight
     mixing: tuple[tuple[Any, ...], ...]  # its lower triangle
     recurrences: tuple[Pairs, ...]  # each input's shifts and couplings
@@ -39,6 +38,7 @@ class Model(NamedTuple):
 class _Plan(NamedTuple):
     tree: Tree
     limits: tuple[int, ...]  # how far each input's recurrence runs
+    shift: Array  # (highest power, inputs)
     change: Array  # from the weights of the features to those of the leaves
 
 
@@ -78,22 +78,30 @@ class NarrowKernels(NumbaKernels):
     @cached_property
     def _plan(self) -> _Plan | None:
         terms, numbers = self.basis.terms, self.basis.numbers
-        if not LEAST_TERMS <= len(terms) <= MOST_TERMS or terms.inputs > MOST_INPUTS or not min(terms.limits):
+        if len(terms) < LEAST_TERMS or terms.inputs > MOST_INPUTS or not min(terms.limits):
             return None
         if terms.inputs == 1:
-            change = _strided_basis(numbers.shift[:, 0], numbers.coupling[:, 0], self._gains)
-            if change is not None:
-                return _Plan(_by_stride(len(terms)), (STRIDE,), change)
-        if max(terms.limits) > HIGHEST_POWER:
+            return self._plan_curve() if terms.degree <= HIGHEST_CURVE else None
+        if len(terms) > MOST_TERMS or max(terms.limits) > HIGHEST_POWER:
             return None
         tree, order = _by_input(terms)
-        return _Plan(tree, terms.limits, np.diag(self._gains)[order])
+        return _Plan(tree, terms.limits, numbers.shift, np.diag(self._gains)[order])
+
+    def _plan_curve(self) -> _Plan | None:
+        numbers, size = self.basis.numbers, len(self._gains)
+        recurrence = numbers.shift[:, 0], numbers.coupling[:, 0], self._gains
+        if (change := strided_basis(*recurrence)) is not None:
+            return _Plan(_by_stride(size), (STRIDE,), numbers.shift, change)
+        if (newton := newton_basis(*recurrence)) is None:
+            return None
+        nodes, change = newton
+        return _Plan(_by_pairs(size), (size - 1,), nodes[:, None], change)
 
     def _model(self, plan: _Plan, kind: np.dtype[Any]) -> Model:
         numbers = self.basis.numbers
         inputs = tuple(zip(numbers.center, numbers.scale, strict=True))
         target = numbers.target_center[0], 1 / numbers.target_scale[0]
-        shift, coupling = numbers.shift.astype(kind), numbers.coupling.astype(kind)
+        shift, coupling = plan.shift.astype(kind), numbers.coupling.astype(kind)
         return Model(
             plan.tree,
             (inputs, (target,), ((0.0, 1.0),)),
@@ -110,6 +118,11 @@ def _by_stride(terms: int) -> Tree:
     return _tree([divmod(power, STRIDE) for power in range(terms)])
 
 
+def _by_pairs(terms: int) -> Tree:
+    """Each level has two leaves, and a branch for the rest."""
+    return (0, 0, _by_pairs(terms - 2)) if terms > 2 else (0,) * terms
+
+
 @lru_cache(maxsize=32)
 def _by_input(terms: Terms) -> tuple[Tree, Array]:
     """The tree, and the term at each leaf."""
@@ -122,27 +135,3 @@ def _tree(paths: list[Any]) -> Tree:
     if not paths[0]:
         return 0
     return tuple(_tree([path[1:] for path in group]) for _, group in groupby(paths, lambda path: path[0]))
-
-
-def _strided_basis(shift: Array, coupling: Array, gain: Array) -> Array | None:
-    """The features in terms of the products ψ[s]ⁱ·ψ[j] with j < s, for the stride s.
-
-    These span the same polynomials for three quarters of the operations, but may be far from orthogonal.
-    """
-    size = len(gain)
-    times_u, one = np.zeros((size, size)), np.eye(size)  # on coefficients of ψ
-    times_u.flat[size :: size + 1], times_u.flat[: -1 : size + 1] = 1, shift
-    times_u.flat[1 : -size - 1 : size + 1] = coupling[1:]
-    previous, times_power = one, times_u - shift[0] * one
-    for a, b in zip(shift[1:STRIDE].tolist(), coupling[1:STRIDE].tolist(), strict=True):
-        previous, times_power = times_power, times_u @ times_power - a * times_power - b * previous
-    blocks = [one[:, :STRIDE]]
-    while STRIDE * len(blocks) < size:
-        blocks.append(times_power @ blocks[-1])
-    products = np.concatenate(blocks, axis=1)[:, :size] / gain[:, None]  # in terms of the features
-    lengths = np.sqrt(np.vecdot(products.T, products.T))
-    if math.isfinite(lengths.sum()):
-        inverse = np.linalg.inv(products / lengths)
-        if np.vdot(inverse, inverse) <= MOST_CONDITION**2:
-            return inverse / lengths[:, None]
-    return None

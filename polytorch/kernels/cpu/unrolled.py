@@ -46,7 +46,6 @@ def accumulate_unrolled(
     """
     tree, _, _, recurrences = model
     inputs, summed, surveying = len(recurrences), len(weights) + 1, figures != types.none
-    strided = inputs == 1 and isinstance(tree[0], types.BaseTuple)  # a curve with two levels
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         slots = [(sums, args[0], LONG(cell)) for cell in range(summed)]
@@ -84,9 +83,7 @@ def accumulate_unrolled(
             for at, values in enumerate(raw if surveying else (), summed):
                 fold(totals[at], select("<"), values)
                 fold(totals[at + inputs], select(">"), values)
-            factors = _monic(builder, x.scaled(raw), mixing, steps)
-            if strided:
-                factors = _strided(builder, factors[0], len(tree))
+            factors = _factors(builder, tree, x.scaled(raw), mixing, steps)
             coefficients = (broadcast(builder, each, vector.count) for each in _unpacked(builder, args[5]))
             residual = _polynomial(builder, tree, factors, coefficients)
             if surveying:
@@ -118,8 +115,21 @@ def _unpacked(builder: Any, value: Any) -> Any:
     return [_unpacked(builder, each) for each in cgutils.unpack_tuple(builder, value)]
 
 
+def _factors(builder: Any, tree: Any, scaled: list[Any], mixing: Any, recurrences: Any) -> list[list[Any]]:
+    """What each level of the tree multiplies its branches by. LLVM leaves out the first, which is 1."""
+    if len(scaled) > 1:
+        return _monic(builder, scaled, mixing, recurrences)
+    if _is_leaf(tree[0]):
+        return _paired(builder, scaled[0], [node for node, _ in recurrences[0]])
+    return _strided(builder, _monic(builder, scaled, mixing, recurrences)[0], len(tree))
+
+
+def _is_leaf(tree: Any) -> bool:
+    return not isinstance(tree, types.BaseTuple)
+
+
 def _monic(builder: Any, scaled: list[Any], mixing: Any, recurrences: Any) -> list[list[Any]]:
-    """Each input's ψ, which its level of the tree multiplies by. LLVM leaves out the first, which is 1."""
+    """Each input's ψ."""
     spread = partial(broadcast, builder, lanes=scaled[0].type.count)
     whitened = [_combination(builder, list(map(spread, line)), scaled[: len(line)]) for line in mixing]
     factors = []
@@ -137,6 +147,13 @@ def _strided(builder: Any, monic: list[Any], count: int) -> list[list[Any]]:
     return [list(accumulate(monic[:1] + monic[-1:] * (count - 1), builder.fmul)), monic[:-1]]
 
 
+def _paired(builder: Any, u: Any, nodes: list[Any]) -> list[list[Any]]:
+    """Newton's form. A level takes two nodes, which halves the chain of steps that wait for one another."""
+    one = u.type([1.0] * u.type.count)
+    offsets = [builder.fsub(u, broadcast(builder, node, u.type.count)) for node in nodes]
+    return [[one, *accumulate(offsets[at : at + 2], builder.fmul)] for at in range(0, len(nodes) + 1, 2)]
+
+
 def _combination(builder: Any, coefficients: list[Any], values: list[Any]) -> Any:
     (first, *rest) = zip(coefficients, values, strict=False)
     total = builder.fmul(*first)
@@ -146,7 +163,7 @@ def _combination(builder: Any, coefficients: list[Any], values: list[Any]) -> An
 
 
 def _polynomial(builder: Any, tree: Any, factors: list[list[Any]], coefficients: Iterator[Any]) -> Any:
-    if not factors:
+    if _is_leaf(tree):
         return next(coefficients)
     branches = [_polynomial(builder, branch, factors[1:], coefficients) for branch in tree]
     return _combination(builder, branches, factors[0])
@@ -155,7 +172,7 @@ def _polynomial(builder: Any, tree: Any, factors: list[list[Any]], coefficients:
 def _pulls(builder: Any, tree: Any, factors: list[list[Any]], pull: Any) -> Iterator[tuple[Any, Any]]:
     """For each leaf, two values whose product is its term times `pull`."""
     for branch, factor in zip(tree, factors[0], strict=False):
-        if len(factors) == 1:
+        if _is_leaf(branch):
             yield pull, factor
         else:
             yield from _pulls(builder, branch, factors[1:], builder.fmul(pull, factor))
