@@ -1,6 +1,6 @@
 """Other bases for a curve's polynomials, which the unrolled loop evaluates in fewer steps than ψ.
 
-Each comes with the matrix that takes the features' weights to its own, or is None where that would lose digits.
+Each gives the matrix that takes the features' weights to its own, or None where that would lose digits.
 """
 
 import math
@@ -11,11 +11,11 @@ from polytorch.host import Array
 
 STRIDE = 4
 STRIDED_CONDITION, NEWTON_CONDITION = 16, 32  # by which each may multiply the rounding
-MOST_DRIFT = 1e-12  # far tails make the recurrence unstable, and with it the change of basis
+MOST_DRIFT = 1e-10  # far tails make the recurrence unstable, and with it the change of basis
 
 
 def strided_basis(shift: Array, coupling: Array, gain: Array) -> Array | None:
-    """The products ψ[s]ⁱ·ψ[j] with j < s, for the stride s. They suit bounded inputs up to about degree 12."""
+    """The products ψ[s]ⁱ·ψ[j] with j < s, for the stride s. They suit bounded inputs up to degree 12."""
     times_u, one = _times_u(shift, coupling), np.eye(len(gain))
     previous, times_power = one, times_u - shift[0] * one
     for a, b in zip(shift[1:STRIDE].tolist(), coupling[1:STRIDE].tolist(), strict=True):
