@@ -7,12 +7,21 @@ import numpy as np
 import pytest
 import torch
 
+import polytorch
 from polytorch.kernels.cpu.launch import NumbaKernels
 from polytorch.kernels.cpu.narrow import NarrowKernels
 from polytorch.kernels.reference import Kernels
+from polytorch.kernels.rows import Rows
 from polytorch.kernels.stripes import Stripes
 from polytorch.kernels.terms import count_terms, plan_terms
-from tests.contract import CASES, Case, check_kernels, check_stripes_and_fences, make_problem
+from tests.contract import (
+    CASES,
+    Case,
+    check_kernels,
+    check_stripes_and_fences,
+    design_by_definition,
+    make_problem,
+)
 
 
 @pytest.mark.parametrize("kernels", [Kernels, NumbaKernels])
@@ -62,6 +71,28 @@ def test_the_unrolled_loop(monkeypatch, case):
     monkeypatch.setattr("polytorch.kernels.cpu.narrow.MOST_TERMS", 30)
     monkeypatch.setattr("polytorch.kernels.cpu.tiles.gradient", None)
     check_kernels(NarrowKernels, case, "cpu")
+
+
+def test_any_plan_of_terms_is_laid_out_in_full():
+    random = np.random.default_rng(0)
+    for _ in range(60):
+        inputs, degree = int(random.integers(1, 13)), int(random.integers(1, 5))
+        limits = random.choice([0, 1, degree, degree], inputs).tolist()
+        limits[random.integers(inputs)] = degree
+        interactions = random.choice([None, None, 1, 2, 3])
+        case = Case(70, tuple(limits), degree, targets=2, interactions=interactions)
+        check_kernels(NumbaKernels, case, "cpu")
+
+
+@pytest.mark.parametrize(("spread", "newtons_form"), [(0.3, False), (1.5, True)])
+def test_a_skewed_curve_is_unrolled_with_no_loss_of_digits(monkeypatch, spread, newtons_form):
+    x = torch.from_numpy(np.random.default_rng(0).lognormal(0, spread, (3_031, 1)))
+    basis = polytorch.Polynomial(1, 17).fit_scaling(x, x.sin()).basis(x.device)
+    assert basis.scales.coupling.any() != newtons_form
+    monkeypatch.setattr("polytorch.kernels.cpu.tiles.gradient", None)
+    weights, design = torch.ones(18, 1, dtype=torch.float64), design_by_definition(basis, x)
+    change = NarrowKernels(basis).gradient(Rows(x, x[:, :0]), weights)[:-1, 0].numpy()
+    assert np.abs(change - design.sum(1) @ design).max() < 1e-11 * len(x)
 
 
 def test_many_chunks_give_the_same_sums_on_any_number_of_threads():

@@ -121,7 +121,9 @@ class Conjugate:
             return self._on_sample(slope_at, preconditioner.rows, weights, gauge)
         sample = preconditioner.sample or problem.coverage.whole
         rows = without_huge_outliers(problem, sample.weighted) if problem.robust else sample.weighted
-        slope_at = partial(objective.on_sample, rows, dtype=self._precision.dtype)
+        # With no factor, the probe has shown that float32 serves.
+        dtype = self._precision.dtype if preconditioner.rows else objective.rough_dtype
+        slope_at = partial(objective.on_sample, rows, dtype=dtype)
         weights = self._on_sample(slope_at, len(sample), weights, gauge)
         if problem.robust or objective.kept or problem.survey.rows * HEAD < 6 * len(sample):
             return weights
