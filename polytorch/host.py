@@ -60,6 +60,13 @@ def filled(
     return values
 
 
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, likewise. A single part is not copied."""
+    if len(parts) == 1:
+        return parts[0]
+    return torch.from_numpy(np.concatenate(to_host(*parts))) if parts[0].is_cpu else torch.cat(list(parts))
+
+
 def nimble(values: Tensor) -> Nimble:
     """An array on a CPU and the tensor itself elsewhere, for code that NumPy and torch spell alike."""
     return values.numpy() if values.is_cpu else values

@@ -14,7 +14,7 @@ from polytorch.analysis.inference import IntervalKind
 from polytorch.data.arrays import as_inputs
 from polytorch.data.source import Source
 from polytorch.errors import ExtrapolationWarning, InputError, warn
-from polytorch.host import as_array, nimble, to_device
+from polytorch.host import as_array, joined, nimble, to_device
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
@@ -176,7 +176,6 @@ def _blocks(x: Tensor, values: int) -> tuple[Tensor, ...]:
 
 def _like(x: Any, result: Result, batches: Iterable[Tensor]) -> Any:
     """The batches as one array or, for a tensor, one tensor, shaped as the training targets were."""
-    parts = list(batches)
-    values = parts[0] if len(parts) == 1 else torch.cat(parts)
+    values = joined(list(batches))
     given = values if isinstance(x, Tensor) else as_array(values)
     return given[:, 0] if result.schema.flat else given

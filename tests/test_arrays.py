@@ -84,7 +84,9 @@ def test_a_view_keeps_its_array_alive():
 @pytest.mark.parametrize("form", CONVERTED)
 def test_other_types_are_converted_once_or_by_batch(form, large, monkeypatch):
     if large:
-        monkeypatch.setattr(arrays, "BATCH_BYTES", 8)
+        monkeypatch.setattr(arrays, "CACHE_BYTES", 8)
+        monkeypatch.setattr(frames, "PIECE_VALUES", 2)
+        monkeypatch.setattr(frames, "SHARED_ROWS", 2)
         monkeypatch.setattr(frames, "FEW_VALUES", 0)
     source = as_source(CONVERTED[form](X), Y.tolist(), Y.astype(np.float32))
     rows = source.read(2, 5)
@@ -154,7 +156,7 @@ def mapped_kilobytes(path):
 
 
 def test_a_memory_map_gives_its_pages_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "BATCH_BYTES", 2**16)
+    monkeypatch.setattr(arrays, "CACHE_BYTES", 2**16)
     np.save(tmp_path / "x.npy", np.ones((2**18, 2)))
     table = np.load(tmp_path / "x.npy", mmap_mode="r+")
     table[0, 0] = 2

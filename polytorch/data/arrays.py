@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from polytorch.data.columns import EXACT_WHOLE, check_kind, refuse_rounding, take_logs, with_logs
-from polytorch.data.frames import Frame, array_frame, as_frame
+from polytorch.data.frames import Frame, array_frame, as_frame, pieces
 from polytorch.data.schema import Column, Schema, numbered
-from polytorch.data.source import BATCH_BYTES, Resident, Source
+from polytorch.data.source import CACHE_BYTES, Resident, Source
 from polytorch.errors import InputError
-from polytorch.host import CPU, as_array
+from polytorch.host import CPU, as_array, library, nimble, to_device
 from polytorch.kernels.rows import Rows
+from polytorch.threads import in_parallel
 
 FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 LONG_INTEGERS = {np.dtype(np.int64), np.dtype(np.uint64), torch.int64}
@@ -76,14 +77,20 @@ class Block:
             return self.values(start, stop)
         return self.values if stop - start >= self.rows else self.values[start:stop]
 
+    def ready(self, device: torch.device, double: bool) -> bool:
+        """Whether it serves there with no copy."""
+        values = self.values
+        return isinstance(values, Tensor) and self.device == device and (not double or values.itemsize == 8)
+
     def logged(self, columns: tuple[Column, ...]) -> Block:
         """This block with the logarithms that `columns` ask for."""
         if not any(column.log for column in columns):
             return self
 
         def read(start: int, stop: int) -> Tensor:
-            values = self.read(start, stop).to(torch.float64, copy=True)
-            return take_logs(values, columns, lambda row: f"row {start + row}")
+            given = nimble(self.read(start, stop))
+            values = library(given).asarray(given, dtype=library(given).float64, copy=True)
+            return to_device(take_logs(values, columns, lambda row: f"row {start + row}"), self.device)
 
         return replace(self, values=read, columns=columns)
 
@@ -105,14 +112,12 @@ class Converted(Source):
 
 def _assemble(schema: Schema, x: Block, y: Block | None, weight: Block | None) -> Source:
     source = Converted(schema, x, y, weight)
-    for block in (x, y, weight):
-        if block is None or 8 * block.rows * len(block.columns) <= BATCH_BYTES:
-            continue
-        if not isinstance(block.values, Tensor) or block.device != x.device:
-            return source
-        if block is weight and block.values.dtype != torch.float64:
-            return source
-    return Resident(source.read(0, x.rows), schema)
+    copied = sum(
+        8 * block.rows * len(block.columns)
+        for block in (x, y, weight)
+        if block is not None and not block.ready(x.device, double=block is weight)
+    )
+    return source if copied > CACHE_BYTES else Resident(source.read(0, x.rows), schema)
 
 
 def _block(data: Any, role: str, schema: Schema | None = None) -> Block:
@@ -197,7 +202,8 @@ def _array_values(array: np.ndarray, role: str) -> Tensor | Callable[[int, int],
 
     def convert(start: int, stop: int) -> Tensor:
         part = array[start:stop]
-        values = np.array(part, np.float32 if array.dtype == np.float32 else np.float64)
+        values = np.empty_like(part, np.float32 if array.dtype == np.float32 else np.float64, subok=False)
+        list(in_parallel(lambda span: np.copyto(values[span], part[span], "unsafe"), pieces(*part.shape)))
         if np.ma.is_masked(part):
             values[np.ma.getmaskarray(part)] = np.nan
         if mapping is not None:

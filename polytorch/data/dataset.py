@@ -7,13 +7,10 @@ import torch
 from torch import Tensor
 
 from polytorch.data.passes import Journal
-from polytorch.data.source import BATCH_BYTES, Filtered, Resident, Source
+from polytorch.data.source import BATCH_BYTES, CACHE_BYTES, Filtered, Resident, Source
 from polytorch.data.transfer import Mover, hold
 from polytorch.data.workers import Workers
 from polytorch.kernels.rows import Rows
-
-# A source that is costly to read is kept in memory if it is no larger than this.
-CACHE_BYTES = 160 * 2**20
 
 
 class Progress:

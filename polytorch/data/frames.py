@@ -7,6 +7,7 @@ import numbers
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,12 @@ from polytorch.data.columns import EXACT_WHOLE, describe, find, listed, to_numbe
 from polytorch.data.schema import Column, Schema, numbered
 from polytorch.data.source import BATCH_BYTES
 from polytorch.errors import InputError
+from polytorch.kernels.rows import SHARED_ROWS
+from polytorch.threads import in_parallel
 
 Series = Callable[[slice], np.ndarray]  # some rows of one column, in whatever type NumPy gives them
 FEW_VALUES = 2**18  # so few are converted at once, which costs less than asking for them in parts
+PIECE_VALUES = 2**19
 
 
 @dataclass(frozen=True)
@@ -67,9 +71,21 @@ class Frame:
 
     def read(self, columns: Sequence[Column], start: int, stop: int) -> Tensor:
         values = np.empty((len(range(self.rows)[start:stop]), len(columns)), order="F")
-        for index, (column, series) in enumerate(zip(columns, self.series, strict=True)):
-            values[:, index] = to_numbers(_typed(series(slice(start, stop)), column.name, start), column)
+
+        def fill(index: int, span: slice) -> None:
+            column, first = columns[index], start + span.start
+            given = self.series[index](slice(first, start + span.stop))
+            values[span, index] = to_numbers(_typed(given, column.name, first), column)
+
+        tasks = product(range(len(columns)), pieces(len(values), 1))
+        list((in_parallel if len(values) >= SHARED_ROWS else map)(lambda task: fill(*task), tasks))
         return torch.from_numpy(values)
+
+
+def pieces(rows: int, columns: int) -> list[slice]:
+    """Of the rows, each for one thread to convert, and too short to need much memory on the way."""
+    size = max(PIECE_VALUES // columns, 1)
+    return [slice(at, min(at + size, rows)) for at in range(0, rows, size)]
 
 
 def as_frame(data: Any) -> Frame | None:

@@ -1,7 +1,9 @@
 """Which rows a fit uses: the checks on values, missing and weightless rows, and the validation split."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,12 +13,17 @@ from polytorch.data.dataset import Dataset
 from polytorch.data.source import BATCH_BYTES
 from polytorch.data.survey import Survey, UnusableRows, take_survey
 from polytorch.errors import InputError
+from polytorch.host import nimble
+from polytorch.kernels import choose_kernels
+from polytorch.kernels.fence import Fence
 from polytorch.kernels.reference import Kernels
-from polytorch.kernels.rows import Rows
+from polytorch.kernels.rows import Rows, positions
 from polytorch.settings import Missing
 
 SAMPLE_ROWS = 32_768
 SPLIT_PERIOD = 65_537  # a prime, so that the repeating split does not fall in step with a grid
+LARGEST_VALUE = 1e140  # sums of squares must stay finite
+HOW_TO_DROP = ' with missing="drop"'
 
 
 @dataclass(frozen=True)
@@ -46,9 +53,12 @@ def select_rows(
     try:
         return Selection(*_split(data, kernels, sample_size, seed, validation, None), dropped_rows=0)
     except UnusableRows:
-        dropped = _count_missing(data, missing or data.source.missing)
+        source = data.source
+        scanner = choose_kernels(source.device, source.span, len(source.schema.inputs))
+        dropped = _count_missing(data, scanner, missing or source.missing)
+    usable = partial(_sound, scanner, lightest=sys.float_info.min)
     try:
-        return Selection(*_split(data, kernels, sample_size, seed, validation, _usable), dropped_rows=dropped)
+        return Selection(*_split(data, kernels, sample_size, seed, validation, usable), dropped_rows=dropped)
     except UnusableRows as error:
         causes = [f"{dropped:,} have a missing value"] * bool(dropped) + [
             f"validation is {validation:g}"
@@ -86,9 +96,14 @@ def _split(
     return surveyed(side(False), "training"), surveyed(side(True), "validation")
 
 
-def _usable(rows: Rows) -> Tensor:
-    complete = ~(rows.x.isnan().any(1) | rows.y.isnan().any(1))
-    return complete if rows.weight is None else complete & (rows.weight > 0)
+def _sound(kernels: type[Kernels], rows: Rows, lightest: float) -> Tensor:
+    """A mask of the rows with no value that is missing or too large, and with at least this weight."""
+    sound = torch.ones(len(rows), dtype=torch.bool, device=rows.x.device)
+    weights = [] if rows.weight is None else [(rows.weight[:, None], lightest)]
+    for values, least in [(rows.x, -LARGEST_VALUE), (rows.y, -LARGEST_VALUE), *weights]:
+        box = np.repeat([[least], [LARGEST_VALUE]], values.shape[1], axis=1)
+        nimble(sound)[nimble(kernels.outside(values, Fence.around(box)))] = False
+    return sound
 
 
 def _held_out(span: int, share: float, seed: int) -> Callable[[int, int], Tensor]:
@@ -98,17 +113,14 @@ def _held_out(span: int, share: float, seed: int) -> Callable[[int, int], Tensor
     return lambda start, count: torch.from_numpy(np.resize(np.roll(pattern, -start), count))
 
 
-LARGEST_VALUE = 1e140  # sums of squares must stay finite
-HOW_TO_DROP = ' with missing="drop"'
-
-
-def _count_missing(data: Dataset, missing: Missing) -> int:
+def _count_missing(data: Dataset, kernels: type[Kernels], missing: Missing) -> int:
     """The number of rows with a missing value. Raises at the first value that cannot be used."""
     source, count, fault = data.source, 0, None
     names = [repr(column.name) for column in (*source.schema.inputs, *source.schema.targets)] + ["the weight"]
     size = max(BATCH_BYTES // source.row_bytes, 1)
     for start in data.share[::size]:
         rows = source.read(start, min(start + size, data.share.stop))
+        rows = rows.take(suspects := positions(~_sound(kernels, rows, lightest=0)))
         values = torch.cat([rows.x.double(), rows.y.double(), rows.weights()[:, None]], dim=1)
         absent = values.isnan()
         count += int(absent.any(1).sum())
@@ -116,7 +128,8 @@ def _count_missing(data: Dataset, missing: Missing) -> int:
         bad[:, -1] |= values[:, -1] < 0
         if bad.any():
             row, column = bad.nonzero()[0].tolist()
-            fault = f"{source.locate(start + row)}: {names[column]} {_complaint(float(values[row, column]))}"
+            place = source.locate(start + int(suspects[row]))
+            fault = f"{place}: {names[column]} {_complaint(float(values[row, column]))}"
             break
     faults, counts = zip(*data.workers.gather((fault, count)), strict=True)
     if any(faults):

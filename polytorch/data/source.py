@@ -11,6 +11,7 @@ from polytorch.kernels.rows import Rows
 from polytorch.settings import Missing
 
 BATCH_BYTES = 32 * 2**20
+CACHE_BYTES = 160 * 2**20  # rows that are costly to read are kept in memory if they take no more
 
 
 class Source(ABC):
@@ -61,6 +62,12 @@ class Filtered(Source):
     def read(self, start: int, stop: int) -> Rows:
         rows = self.source.read(start, stop)
         return rows.where(self.keep(rows, start))
+
+    @property
+    def batch_rows(self) -> int:
+        """Rows that will be kept are chosen all at once, which spares joining them."""
+        at_once = self.source.resident and self.span * self.row_bytes <= CACHE_BYTES
+        return self.source.batch_rows if at_once else super().batch_rows
 
 
 class Resident(Source):

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from polytorch.host import filled, library, nimble, to_device
+from polytorch.host import filled, joined, library, nimble, to_device
 from polytorch.threads import assist, thread_count
 
 SHARED_ROWS = 32_768
@@ -70,9 +70,9 @@ class Rows:
             return parts[0]
         weighted = any(part.weight is not None for part in parts)
         return Rows(
-            torch.cat([part.x for part in parts]),
-            torch.cat([part.y for part in parts]),
-            torch.cat([part.weights() for part in parts]) if weighted else None,
+            joined([part.x for part in parts]),
+            joined([part.y for part in parts]),
+            joined([part.weights() for part in parts]) if weighted else None,
         )
 
 
