@@ -14,7 +14,7 @@ from polytorch.analysis.inference import IntervalKind
 from polytorch.data.arrays import as_inputs
 from polytorch.data.source import Source
 from polytorch.errors import ExtrapolationWarning, InputError, warn
-from polytorch.host import as_array, joined, nimble, to_device
+from polytorch.host import as_array, beside, joined, nimble, to_device
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
@@ -70,20 +70,20 @@ def interval_batches(
     if kind not in get_args(IntervalKind):
         raise InputError(f"kind should be 'prediction' or 'confidence', not {kind!r}")
     inference = result.inference()
-    reach = torch.from_numpy(inference.quantile(level) * inference.residual_deviation).to(source.device)
-    kernels, weights = _kernels(result, source), _row_weights(weight, source)
+    kernels, weights = _kernels(result, source), nimble(_row_weights(weight, source))
+    reach = beside(weights, inference.quantile(level) * inference.residual_deviation)
 
     def batches() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         done = 0
         for x, predictions in _evaluated(result, source, check_range=True):
-            variance = inference.leverage(x, kernels)
+            variance = nimble(inference.leverage(x, kernels))
             if kind == "prediction":
                 variance += 1 / weights[done : done + len(x)]
             done += len(x)
-            half = variance.sqrt_()[:, None] * reach
+            variance **= 0.5
+            middle, half = nimble(predictions), variance[:, None] * reach
             lower, upper = (
-                _without_logs(result, predictions - half),
-                _without_logs(result, predictions + half),
+                _without_logs(result, to_device(each, x.device)) for each in (middle - half, middle + half)
             )
             yield _without_logs(result, predictions), lower, upper
 

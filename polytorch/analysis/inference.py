@@ -13,13 +13,14 @@ from polytorch.analysis.equation import Array
 from polytorch.analysis.evidence import Evidence
 from polytorch.analysis.targets import PerTarget, per_target
 from polytorch.errors import InputError
+from polytorch.host import joined
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.reference import Kernels
-from polytorch.kernels.rows import Rows
 from polytorch.kernels.terms import Terms
 from polytorch.model.powers import to_powers
 from polytorch.solvers.factor import DERIVED_CUTOFF, Spectral, chunk_rows
 from polytorch.solvers.origin import Tie
+from polytorch.threads import in_parallel
 
 IntervalKind = Literal["prediction", "confidence"]
 
@@ -102,16 +103,22 @@ class Inference:
 
     def leverage(self, x: Tensor, kernels: type[Kernels]) -> Tensor:
         """(rows,): the variance of each prediction over that of the noise; NaN if it is undetermined."""
-        design = kernels(Basis(self.terms, self.evidence.scales.to(x.device))).design
-        root, probes = self.evidence.root.T.to(x.device), self.evidence.probes.T.to(x.device)
-        parts = [root.new_empty(0)]
-        for rows in Rows(x, x[:, :0]).split(chunk_rows(len(self.terms), x.device)):
-            features = design(rows)
-            variance, response = ((weights @ features).square_().sum(0) for weights in (root, probes))
+        fused, evidence = kernels.fuses(len(self.terms)), self.evidence  # or else BLAS is the quicker
+        square_sums = (kernels if fused else Kernels)(
+            Basis(self.terms, evidence.scales.to(x.device))
+        ).square_sums
+        root, probes = evidence.root.to(x.device), evidence.probes.to(x.device)
+
+        def of(rows: Tensor) -> Tensor:
+            variance = square_sums(rows, root)
+            if not probes.numel():
+                return variance
             # With no intercept the variance vanishes at the origin, and the probes' rounding does not.
-            usual = variance.clamp(min=1 / self.evidence.total_weight)
-            parts.append(variance.where(response <= UNDETERMINED**2 * usual, torch.nan))
-        return torch.cat(parts)
+            usual = variance.clamp(min=1 / evidence.total_weight)
+            return variance.where(square_sums(rows, probes) <= UNDETERMINED**2 * usual, torch.nan)
+
+        chunks = [x] if fused else x.split(chunk_rows(len(self.terms), x.device))
+        return joined(list((in_parallel if x.is_cpu else map)(of, chunks)))
 
     @cached_property
     def f_tests(self) -> dict[int, FTest]:
