@@ -141,9 +141,13 @@ class Job:
                 )
             return Problem(data, survey, self.coverage, model.basis(data.device), settings)
         steered = descending and settings.precondition == "auto" and settings.precision != "float32"
-        lean = steered and self.coverage.at_hand and model is None
         terms, scales = fit_basis(
-            settings, survey, self.coverage, settings.seed, settings.loss == "huber", lean
+            settings,
+            survey,
+            self.coverage,
+            settings.seed,
+            settings.loss == "huber",
+            steered and model is None,
         )
         if model is not None:
             model.install(terms, scales, self.source.schema.flat)

@@ -1,7 +1,7 @@
 """Every setting of a fit, declared once for Python, YAML and the command line."""
 
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -19,6 +19,13 @@ def _no_switch(value: Any) -> Any:
     """`interactions: true` would count as 1, which allows none."""
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}")
+    return value
+
+
+def _in_order(value: Any) -> Any:
+    """A series would be read by position whatever its labels, and a set in any order."""
+    if hasattr(value, "keys") or isinstance(value, Set):
+        raise ValueError("should be a number, or a list in the order of the inputs")
     return value
 
 
@@ -92,7 +99,7 @@ def _nearest(path: list[str], known: list[str]) -> str:
 class ModelSettings(Settings):
     """Which polynomial to fit: the YAML section `model`."""
 
-    degree: Degree | Literal["auto"] | tuple[Degree, ...] = 2
+    degree: Annotated[Degree | Literal["auto"] | tuple[Degree, ...], BeforeValidator(_in_order)] = 2
     """The highest total degree. A list limits each input, and the total to its largest entry."""
     max_degree: Degree | None = None
     """The highest degree that `degree: auto` tries. Any other `degree` overrules it."""

@@ -100,8 +100,8 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         rows = self._array(X, "X") if frame is None or frame.flat else frame
         validate_data(self, X, y, reset=reset, skip_check_array=True)
         names = list(self.feature_names_in_) if reset and hasattr(self, "feature_names_in_") else None
-        if isinstance(rows, Frame):  # to scikit-learn, columns go by position, and only strings are names
-            return replace(rows, names=names, numbered=False)
+        if isinstance(rows, Frame):  # scikit-learn checks only strings, so other labels are matched here
+            return replace(rows, names=names or (None if rows.shuffled else rows.names), numbered=False)
         return rows if names is None else replace(array_frame(rows, flat=False), names=names)
 
     def _array(self, data: Any, name: str) -> np.ndarray:

@@ -5,9 +5,11 @@ import re
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 import polytorch
+from polytorch.data.arrays import as_inputs
 from polytorch.data.files import open_inputs
 from polytorch.data.schema import Column, Schema
 from polytorch.data.settings import ReadSettings
@@ -56,6 +58,10 @@ def test_one_column_of_decimal_commas_without_a_name(save):
         ("Toplam,6.5,650\n", 1),
         ("Toplam,78.01,650.2\n", 1),
         ("Max,12,144\nMin,1,1\nStd dev,3.6,48\n", 3),
+        ("Mean,6.5,54\nSD,3.6,48\nMin,1,1\nMax,12,144\nN,12,12\n", 5),
+        ("Mean,6.5,54\nSD,3.6,48\nQ1,3,9\nMin,1,1\nMax,12,144\nSkew,0,0.6\n", 6),
+        ("SD,3.6,48\n%RSD,55,89\n", 2),
+        ("Mittelwert,6.5,54\nStabw,3.6,48\n", 2),
     ],
 )
 def test_totals_below_the_table(below, footer, save):
@@ -187,6 +193,20 @@ def test_a_saved_model_breaks_ties_as_in_training(training, new, expected, save,
     assert values(open_inputs(save(new), schema)).tolist() == [[expected]]
 
 
+def test_a_point_between_commas_is_not_taken_for_thousands_as_in_training(save):
+    schema = open_path(save("x;y\n1,5;1\n2,5;6\n")).schema
+    with pytest.raises(InputError, match=r"'1.250' can be read in two ways"):
+        open_inputs(save("x,id\n1.250,a\n2.375,b\n"), schema)
+
+
+def test_one_column_cannot_stand_for_two_whose_names_differ_in_case(save):
+    schema = open_path(save("T,t,y\n1,2,3\n2,1,5\n")).schema
+    with pytest.raises(InputError, match="no column 't'"):
+        open_inputs(save("T\n2\n3\n"), schema)
+    with pytest.raises(InputError, match="no column 'T'"):
+        as_inputs(pd.DataFrame({"t": [0.5]}), schema)
+
+
 def test_unused_columns_are_named(save, tmp_path):
     path = save(",date,x,age,y\n0,2024-01-01,1,3 months,2\n1,2024-01-02,2,4 months,5\n2,2024-01-03,4,-,6\n")
     result = polytorch.load(polytorch.fit(open_path(path), degree=1).save(tmp_path / "model"))
@@ -200,6 +220,19 @@ def test_integer_labels_of_a_frame_are_names(labels):
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(9, 2)), columns=labels)
     y = (frame[labels[0]] + 5 * frame[labels[1]]).to_numpy()
     np.testing.assert_allclose(polytorch.fit(frame, y, degree=1).predict(frame[labels[::-1]]), y, atol=1e-5)
+
+
+def test_an_arrow_table_is_matched_by_name_and_an_unknown_kind_is_refused():
+    table = pa.table({"a": [0, 1, 2, 4], "b": [1.0, 3.0, 2.0, None], "y": [10, 32, 24, 0]})
+    result = polytorch.fit(table.select(["a", "b"]), table["y"], degree=1, missing="drop")
+    assert [column.name for column in result.schema.inputs] == ["a", "b"]
+    np.testing.assert_allclose(result.predict(table.select(["b", "a"]).to_batches()[0][:3]), [10, 32, 24])
+
+    class Unknown(list):
+        columns = ("b", "a")
+
+    with pytest.raises(InputError, match="cannot be matched by name"):
+        result.predict(Unknown([[1.0, 0.0]]))
 
 
 def test_default_labels_in_another_order_are_refused():

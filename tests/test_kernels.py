@@ -84,7 +84,7 @@ def test_any_plan_of_terms_is_laid_out_in_full():
         check_kernels(NumbaKernels, case, "cpu")
 
 
-@pytest.mark.parametrize(("spread", "newtons_form"), [(0.3, False), (1.5, True)])
+@pytest.mark.parametrize(("spread", "newtons_form"), [(0.3, False), (2.5, True)])
 def test_a_skewed_curve_is_unrolled_with_no_loss_of_digits(monkeypatch, spread, newtons_form):
     x = torch.from_numpy(np.random.default_rng(0).lognormal(0, spread, (3_031, 1)))
     basis = polytorch.Polynomial(1, 17).fit_scaling(x, x.sin()).basis(x.device)

@@ -120,7 +120,13 @@ def test_selection_passes_over_a_constant_column():
     assert selector.ranking_.tolist() == [3, 1, 2]
 
 
-def test_labels_that_are_not_strings_go_by_position():
+def test_labels_such_as_wavelengths_are_names():
+    x = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 2)), columns=[450, 600])
+    y = x[450] + 5 * x[600]
+    assert PolynomialRegressor().fit(x, y).score(x[[600, 450]], y) == pytest.approx(1)
+
+
+def test_default_labels_in_any_order_go_by_position():
     x = np.random.default_rng(0).normal(size=(50, 3))
     labelled, y = pd.DataFrame(x, columns=[2, 0, 1]), x[:, 0] + 5 * x[:, 2] ** 2
     for first, second in ((labelled, pd.DataFrame(x)), (pd.DataFrame(x), labelled)):

@@ -27,7 +27,7 @@ def open_rows(result: Result, file: str, flags: dict[str, Any], as_trained: bool
         data, kept = load_config(result.run / CONFIG_FILE).data, set(ReadSettings.model_fields)
         same = data.path and Path(data.path).resolve() == Path(file).resolve()
         if same and not as_trained and Path(file).is_file() and _newer(Path(file), result.run / CONFIG_FILE):
-            kept.remove("footer")  # rows may have been added since
+            kept -= {"skip", "footer"}  # rows may have taken their place since
         if as_trained or same:
             flags = data.model_dump(include=kept) | flags
     elif as_trained:

@@ -125,7 +125,10 @@ def _block(data: Any, role: str, schema: Schema | None = None) -> Block:
     if not isinstance(data, np.ndarray | Tensor):
         if (frame := as_frame(data)) is not None:
             return _frame_block(frame, role, schema)
-        data = _from_list(data, role)
+        data, given = _from_list(data, role), data
+        if schema is not None and schema.named and hasattr(given, "columns"):
+            kind = type(given).__name__
+            raise InputError(f"{role} is a {kind}, which cannot be matched by name; give a pandas frame")
     if data.ndim not in (1, 2) or 0 in data.shape[1:]:
         raise InputError(f"{role} has the shape {tuple(data.shape)}; give it (rows,) or (rows, columns)")
     flat = data.ndim == 1

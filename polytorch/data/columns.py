@@ -40,10 +40,23 @@ def search(name: str, names: Sequence[str]) -> int | None:
 def find(name: str, names: Sequence[str], place: str) -> int:
     if (position := search(name, names)) is not None:
         return position
+    raise _absent(name, names, place)
+
+
+def find_each(wanted: Sequence[str], names: Sequence[str], place: str) -> list[int]:
+    """No column stands for two, as `T` might for itself and for `t`."""
+    positions = [find(name, names, place) for name in wanted]
+    for name, position in zip(wanted, positions, strict=True):
+        if names[position] != name and positions.count(position) > 1:
+            raise _absent(name, names, place)
+    return positions
+
+
+def _absent(name: str, names: Sequence[str], place: str) -> InputError:
     hint = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(name, names, 1))
     if not name.isascii() and any(GARBLED in each for each in names):
         hint = f"; {SET_ENCODING}"
-    raise InputError(f"there is no column {name!r} in {place}, only {listed(names)}{hint}")
+    return InputError(f"there is no column {name!r} in {place}, only {listed(names)}{hint}")
 
 
 def listed(names: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""Tables with a type for each column: pandas and Polars frames, and arrays of dates, objects or records."""
+"""Tables with a type for each column: pandas, Polars and Arrow, and arrays of dates, objects or records."""
 
 import datetime
 import decimal
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.data.columns import EXACT_WHOLE, describe, find, listed, to_numbers
+from polytorch.data.columns import EXACT_WHOLE, describe, find_each, listed, to_numbers
 from polytorch.data.schema import Column, Schema, numbered
 from polytorch.data.source import BATCH_BYTES
 from polytorch.errors import InputError
@@ -35,19 +35,24 @@ class Frame:
     floats: Callable[[], np.ndarray | None] = lambda: None  # all columns at once, where that is cheap
     numbered: bool = False  # its columns have pandas' default labels: 0, 1, 2
 
+    @property
+    def shuffled(self) -> bool:
+        """Whether its columns have pandas' default labels in another order."""
+        return sorted(self.names or ()) == sorted(_default_labels(len(self.series)))
+
     def matching(self, schema: Schema) -> Frame:
         """The model's inputs among these columns: by name if both sides have names."""
         names, wanted = self.names, [column.name for column in schema.inputs]
         if self.numbered and set(wanted) <= set(labels := _default_labels(len(self.series))):
             names = labels  # the model was fitted to some of these columns, or to all in another order
-        if not schema.named and names and sorted(names) == sorted(_default_labels(len(wanted))):
+        if not schema.named and names and self.shuffled and len(names) == len(wanted):
             raise InputError(
                 f"x has the columns {listed(names)}, but the model's inputs have no names to match them by; "
                 "give x.sort_index(axis=1) to go by these labels, or x.to_numpy() to go by position"
             )
         if names is None or not schema.named:
             return self
-        order = [find(name, names, "x") for name in wanted]
+        order = find_each(wanted, names, "x")
         if order == list(range(len(self.series))):
             return self
         return Frame([self.series[index] for index in order], self.rows, flat=self.flat)
@@ -92,17 +97,20 @@ def as_frame(data: Any) -> Frame | None:
     """`data` as a frame, if it is one. A library that the user has not imported cannot have made it."""
     if isinstance(data, Frame):
         return data
-    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
+    pandas, polars, arrow = map(sys.modules.get, ("pandas", "polars", "pyarrow"))
+    if arrow and isinstance(data, arrow.Table | arrow.RecordBatch):
+        series = list(map(_sliced_series, arrow.table(data).columns))
+        return Frame(series, len(data), _names(data.column_names))
     if pandas and isinstance(data, pandas.DataFrame):
         return _pandas_frame(data)
     if pandas and isinstance(data, pandas.Series | pandas.Index):
         frame = Frame([_pandas_series(data)], len(data), _names([data.name]), flat=True)
     elif polars and isinstance(data, polars.DataFrame):
         few = math.prod(data.shape) <= FEW_VALUES
-        series = [column.to_numpy().__getitem__ if few else _polars_series(column) for column in data]
+        series = [column.to_numpy().__getitem__ if few else _sliced_series(column) for column in data]
         return Frame(series, len(data), _names(data.columns))
     elif polars and isinstance(data, polars.Series):
-        frame = Frame([_polars_series(data)], len(data), _names([data.name]), flat=True)
+        frame = Frame([_sliced_series(data)], len(data), _names([data.name]), flat=True)
     else:
         return None
     if _is_float(data.dtype):
@@ -164,7 +172,7 @@ def _pandas_floats(frame: Any) -> np.ndarray | None:
     return frame.to_numpy() if shared else None
 
 
-def _polars_series(column: Any) -> Series:
+def _sliced_series(column: Any) -> Series:
     return lambda rows: column[rows].to_numpy()
 
 

@@ -37,9 +37,9 @@ def fit_basis(
     coverage: Coverage,
     seed: int = 0,
     robust: bool = False,
-    lean: bool = False,
+    steered: bool = False,
 ) -> tuple[Terms, Scales]:
     terms = carried_terms(settings, len(coverage.median), coverage)
     return terms, fit_scales(
-        settings.scaling, terms, survey, coverage, settings.intercept, robust, seed, lean
+        settings.scaling, terms, survey, coverage, settings.intercept, robust, seed, steered
     )

@@ -27,8 +27,8 @@ DEPENDENT_BELOW, FREE_ABOVE = 1e-9, 0.1
 FEW_ROWS = 30
 ROWS_PER_INPUT = 40
 MILD_GROWTH = 1e5  # of the highest power, from the central rows to the furthest
-# A curve turns to Newton's form sooner, as no product compounds its condition number.
-ORTHONORMAL_WITHIN, CURVE_WITHIN = 1e-8, 1e-12
+ORTHONORMAL_WITHIN = 1e-8
+STEADY_WITHIN = 1e-12  # float32 can follow such a recurrence
 
 
 def power_scales(terms: Terms, center: Array, scale: Array, targets: int) -> Scales:
@@ -44,12 +44,13 @@ def fit_scales(
     intercept: bool,
     robust: bool,
     seed: int,
-    lean: bool,
+    steered: bool,
 ) -> Scales:
     """The scales, on the host. The sums over the sample that decide them are taken on its device.
 
-    `lean` says that a preconditioner in float64 follows, which mends a low degree's features at less cost.
+    `steered` says that a preconditioner follows, so the features need not be quite orthonormal.
     """
+    lean = steered and coverage.at_hand  # it then mends a low degree's features at less cost
     if kind == "none":
         return power_scales(terms, np.zeros(terms.inputs), np.ones(terms.inputs), len(survey.targets.mean))
     target_center, spread = target_figures(survey, intercept, robust)
@@ -74,7 +75,9 @@ def fit_scales(
     elif many and coverage.strays is None and len(weight) < len(coverage.bulk):
         # Descent may get no other preconditioner, and then more rows here save passes.
         u, weight = _standardised(coverage.sample(2 * SAMPLE_ROWS, seed), center, scale)
-    return _scales(center, scale, mixing, *_recurrence(u, weight, terms.limits), *targets)
+    # With no products to compound it, Newton's condition number costs less than passes in float64.
+    within = STEADY_WITHIN if steered and not lean and terms.inputs == 1 else ORTHONORMAL_WITHIN
+    return _scales(center, scale, mixing, *_recurrence(u, weight, terms.limits, within), *targets)
 
 
 def target_figures(survey: Survey, intercept: bool, robust: bool) -> tuple[Array, Array]:
@@ -189,8 +192,8 @@ def _straight(survey: Survey, center: Array, scale: Array, mixing: Array) -> tup
     return mean[None], np.zeros((1, len(scale))), gain
 
 
-def _recurrence(u: Any, weight: Any, limits: tuple[int, ...]) -> tuple[Array, Array, Array]:
-    """The shifts, couplings and gains of polynomials that are orthonormal on each input."""
+def _recurrence(u: Any, weight: Any, limits: tuple[int, ...], within: float) -> tuple[Array, Array, Array]:
+    """The shifts, couplings and gains of each input's orthonormal polynomials, or else of Newton's form."""
     highest, root = max(limits), weight**0.5
     shift, coupling, gain = (
         np.zeros((highest, len(u))),
@@ -205,7 +208,7 @@ def _recurrence(u: Any, weight: Any, limits: tuple[int, ...]) -> tuple[Array, Ar
         shift[:limit, part], gain[: limit + 1, part] = shifts, norms**-0.5
         coupling[1:limit, part] = norms[1:-1] / norms[:-2]
         for column, error in enumerate(errors.tolist(), part.start):
-            if not error <= (CURVE_WITHIN if len(u) == 1 else ORTHONORMAL_WITHIN):
+            if not error <= within:
                 coupling[:, column] = 0
                 shift[:limit, column], gain[: limit + 1, column] = _newton_form(
                     as_array(u[column]), as_array(root), limit
@@ -238,10 +241,11 @@ def _stieltjes(u: Any, root: Any, highest: int) -> Sequence[Array]:
         if power:
             following -= values[power - 1] * (norms[-1] / norms[-2])[:, None]
     norms.append(dots(values[-1], values[-1]))
-    # Each normalised ψ should meet the sum of them all in 1, which tests every pair for the price of two.
-    by_input, gains = values.swapaxes(0, 1), (squares := stack(norms)).T[:, None] ** -0.5
-    meetings = gains @ by_input @ by_input.mT * gains
-    return to_host(shift, squares, abs(meetings[:, 0] - 1).sum(1))
+    # Orthonormal ψ each have a product of 1 with their sum, which is cheaper to test than every pair.
+    squares, by_input = stack(norms), values.swapaxes(0, 1)
+    to_unit = squares.T[:, None] ** -0.5
+    with_sum = to_unit @ by_input @ by_input.mT * to_unit
+    return to_host(shift, squares, abs(with_sum[:, 0] - 1).sum(1))
 
 
 def _newton_form(u: Array, root: Array, highest: int) -> tuple[Array, Array]:

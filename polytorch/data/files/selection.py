@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from polytorch.data.columns import GARBLED, SET_ENCODING, describe, find, search, with_logs
+from polytorch.data.columns import GARBLED, SET_ENCODING, describe, find, find_each, search, with_logs
 from polytorch.data.files.cells import as_number, is_number, is_value
 from polytorch.data.files.table import Selection, Table
 from polytorch.data.schema import Column, Schema, numbered
@@ -66,7 +66,7 @@ def select_for_prediction(table: Table, schema: Schema, reading: ReadSettings) -
     wanted = [column.name for column in schema.inputs]
     trained = [column.position for column in schema.inputs if column.position is not None]
     if table.names and (schema.named or all(search(name, table.names) is not None for name in wanted)):
-        positions = [find(name, table.names, table.label) for name in wanted]
+        positions = find_each(wanted, table.names, table.label)
     elif table.width == len(wanted):
         positions = list(range(table.width))
     elif trained and table.width > max(max(trained), len(trained)):

@@ -39,9 +39,9 @@ class Speller:
         database: duckdb.DuckDBPyConnection,
         samples: Sequence[Sequence[str]],
         reading: ReadSettings,
-        points_may_group: bool = False,
+        separator: str | None = None,
     ) -> None:
-        self.database, self.reading, self.points_may_group = database, reading, points_may_group
+        self.database, self.reading, self.separator = database, reading, separator
         self.markers = markers(reading)
         absent = set(self.markers)
         self.samples = [
@@ -66,7 +66,7 @@ class Speller:
         if self.kind(position) in ("number", None):
             if mark := self._decimal(position, column):
                 return Spelling("number", mark)
-            either = self.points_may_group or _points_may_group([*self.samples[position], "1.000"])
+            either = self.separator == ";" or _points_may_group([*self.samples[position], "1.000"])
             return Spelling("number", open_marks=",." if either else ",")
         (best, values), *rivals = self._readings(position)
         for rival, others in rivals:
@@ -163,11 +163,13 @@ class Speller:
         doubtful = next((cell for cell in own if ("," in cell or "." in cell) and is_number(cell)), None)
         if doubtful is None:
             return next(iter(self._marks)) if len(self._marks) == 1 else column.decimal
-        foreign = "," in doubtful or self.points_may_group
+        foreign = "," in doubtful or self.separator == ";"
         if self._marks == {"."}:
             return "."
         if self._marks == {","} and foreign:
             return ","
+        if column.decimal == self.separator == "," and not foreign:  # such files seldom have decimal commas
+            raise two_numbers(f"column {column.name!r}", doubtful)
         if column.decimal or not (self._marks or foreign or _points_may_group(own)):
             return column.decimal or "."
         raise two_numbers(f"column {column.name!r}", doubtful)

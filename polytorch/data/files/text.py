@@ -52,7 +52,7 @@ class TextTable(Table):
         self.head, self.first_row = "".join(body), rows[0] if rows else None
         rows = rows[: len(rows) - (reading.footer or 0)]
         samples = [[cells[each] for _, cells in rows if each < len(cells)] for each in range(self.width)]
-        self.speller = Speller(connect(threads=1), samples, reading, points_may_group=layout.separator == ";")
+        self.speller = Speller(connect(threads=1), samples, reading, layout.separator)
 
     def kind(self, position: int) -> Kind | None:
         return self.speller.kind(position)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +14,17 @@ from polytorch.errors import InputError
 # DuckDB reads these two as well.
 WORD_TOTAL = re.compile(r"(?i)(\b|_)(sub)?totals?(\b|_)")
 BARE_TOTAL = re.compile(r"(?i)\W*((grand|sub)[- ]?)?totals?\W*")
-LABEL = re.compile(r"(((grand|sub)[- ]?)?(totals?|sum|average|avg|mean)(?![^\W_])|.* total$)\W*", re.I)
+_FOREIGN = "summe|gesamt|mittelwert|durchschnitt|somme|moyenne|suma|promedio|totale|totaal|gemiddelde"
+LABEL = re.compile(
+    rf"(((grand|sub)[- ]?)?(totals?|sum|average|avg|mean|{_FOREIGN})(?![^\W_])|.* total$)\W*", re.I
+)
 # One of these alone may be a name.
-STATISTIC = re.compile(r"(count|median|(min|max)(imum)?|sd|std|st(andard|d)?\W*dev(iation)?)\W*", re.I)
+STATISTIC = re.compile(
+    r"\W*(count|n|median|(min|max)(imum)?|range|r?sd|cv|sem?|var(iance)?|std|st(andard|d)?\W*(dev|err)\w*)\W*",
+    re.I,
+)
 SUMMARY_ROWS = 4
+UNKNOWN_LABELS = 2  # that may stand among a block of statistics; what lies above a total is rows
 FEWEST_SUMMED = 4  # 1, 2, 3 is more likely a sequence than a sum
 SUM_WITHIN, MEAN_WITHIN = 1e-3, 1e-2  # for cells that were rounded when they were saved
 
@@ -47,9 +53,17 @@ def refuse_labelled_last(last: Sequence[Record], samples: Samples, label: str) -
         return _is_labelled(last[at], samples) or any(named)
 
     numeric = [at for at, record in enumerate(last) if any(map(is_number, record.cells))][1:]
-    closing = list(takewhile(is_summary, reversed(numeric)))
-    if len(closing) > 1 or (closing and _is_labelled(last[closing[0]], samples)):
-        raise _at_the_bottom(last[closing[-1]].line, label, len(last) - closing[-1])
+    known, unknown, first = list[int](), 0, None
+    for at in reversed(numeric):
+        if is_summary(at):
+            known.append(at)
+            first = at if len(known) > max(unknown, 1) else first
+        elif (unknown := unknown + 1) > UNKNOWN_LABELS or any(names_a_total(last[each]) for each in known):
+            break
+    if first is None and known and known[0] == numeric[-1] and _is_labelled(last[known[0]], samples):
+        first = known[0]
+    if first is not None:
+        raise _at_the_bottom(last[first].line, label, len(last) - first)
     for at in numeric[-SUMMARY_ROWS:]:
         if _is_labelled(last[at], samples):  # a footer would take the rows below a subtotal
             line = last[at].line

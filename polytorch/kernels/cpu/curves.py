@@ -28,13 +28,13 @@ def strided_basis(shift: Array, coupling: Array, gain: Array) -> Array | None:
 
 def newton_basis(shift: Array, coupling: Array, gain: Array) -> tuple[Array, Array] | None:
     """Newton's form, with its nodes: the zeros of the last ψ, each where the product so far is largest."""
-    if not coupling[1:].any():
+    if not coupling[1:].any():  # the scaling has chosen that form already
         return shift, np.diag(gain)
     if not (coupling[1:] > 0).all():
         return None
     roots = np.sqrt(coupling[1:])
     zeros, vectors = np.linalg.eigh(np.diag(shift) + np.diag(roots, -1))
-    at_zeros = vectors.T * np.cumprod([1, *roots])  # each ψ, times the root of Gauss's weight
+    at_zeros = vectors.T * np.cumprod([1, *roots])  # [zero, power]: ψ, weighted as in Gauss's rule
     times_u, nodes, products = _times_u(shift, coupling), np.empty(len(shift)), np.eye(len(gain))
     for at, product in enumerate(products[:-1]):
         nodes[at] = node = zeros[abs(at_zeros @ product[:-1]).argmax()]

@@ -32,7 +32,7 @@ class Model(NamedTuple):
     tree: Tree  # a level for each input or part of a curve, a branch for each factor, a leaf for each term
     scalings: tuple[Pairs, ...]  # the centres and scales of the inputs, the target and the row weight
     mixing: tuple[tuple[Any, ...], ...]  # its lower triangle
-    recurrences: tuple[Pairs, ...]  # each input's shifts and couplings
+    recurrences: tuple[Pairs, ...]  # each input's shifts and couplings; in Newton's form the shifts are nodes
 
 
 class _Plan(NamedTuple):

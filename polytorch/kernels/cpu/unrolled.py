@@ -119,7 +119,7 @@ def _factors(builder: Any, tree: Any, scaled: list[Any], mixing: Any, recurrence
     """What each level of the tree multiplies its branches by. LLVM leaves out the first, which is 1."""
     if len(scaled) > 1:
         return _monic(builder, scaled, mixing, recurrences)
-    if _is_leaf(tree[0]):
+    if _is_leaf(tree[0]):  # a curve is laid out by `narrow._by_pairs`, or else by `narrow._by_stride`
         return _paired(builder, scaled[0], [node for node, _ in recurrences[0]])
     return _strided(builder, _monic(builder, scaled, mixing, recurrences)[0], len(tree))
 
