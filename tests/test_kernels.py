@@ -19,7 +19,6 @@ from tests.contract import (
     Case,
     check_kernels,
     check_stripes_and_fences,
-    design_by_definition,
     make_problem,
 )
 
@@ -90,9 +89,9 @@ def test_a_skewed_curve_is_unrolled_with_no_loss_of_digits(monkeypatch, spread, 
     basis = polytorch.Polynomial(1, 17).fit_scaling(x, x.sin()).basis(x.device)
     assert basis.scales.coupling.any() != newtons_form
     monkeypatch.setattr("polytorch.kernels.cpu.tiles.gradient", None)
-    weights, design = torch.ones(18, 1, dtype=torch.float64), design_by_definition(basis, x)
-    change = NarrowKernels(basis).gradient(Rows(x, x[:, :0]), weights)[:-1, 0].numpy()
-    assert np.abs(change - design.sum(1) @ design).max() < 1e-11 * len(x)
+    rows, weights = Rows(x, x[:, :0]), torch.ones(18, 1, dtype=torch.float64)
+    unrolled, plain = (kernels(basis).gradient(rows, weights) for kernels in (NarrowKernels, Kernels))
+    assert (unrolled - plain).abs().max() < 1e-11 * len(x)
 
 
 def test_many_chunks_give_the_same_sums_on_any_number_of_threads():
