@@ -117,6 +117,20 @@ def test_a_missing_value_that_the_sample_misses_can_be_dropped(case, column):
     assert case.fit(missing="drop").dropped_rows == 1
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_unusable_rows_among_many_are_left_out_as_if_deleted(order):
+    case = Case(400_003, 3, 2)
+    x, weight = np.array(case.x, order=order), 1.0 + np.arange(len(case.x)) % 3
+    x[::1_001, 2], case.y[-1], weight[5::7], x[5, 0] = np.nan, np.nan, 0, 1e9
+    absent = np.isnan(x[:, 2] + case.y)
+    kept = ~absent & (weight > 0)
+    result = polytorch.fit(x, case.y, degree=2, sample_weight=weight, missing="drop")
+    exact = polytorch.closed_form(x[kept], case.y[kept], degree=2, sample_weight=weight[kept])
+    assert (result.rows, result.dropped_rows) == (kept.sum(), absent.sum())
+    assert result.input_high == exact.input_high
+    assert np.allclose(result.predict(x[kept]), exact.predict(x[kept]), rtol=0, atol=1e-5 * exact.rmse)
+
+
 def test_an_input_that_the_model_leaves_out_is_still_checked():
     case = Case(300_007, 3, [2, 2, 0])
     case.spoil(0, case.unsampled, np.nan)

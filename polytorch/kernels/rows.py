@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from polytorch.host import filled, joined, library, nimble, to_device
 from polytorch.threads import assist, thread_count
 
 SHARED_ROWS = 32_768
+LONG_COLUMN = 1_024  # rows that repay a call for each column
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +94,12 @@ def all_but(index: Tensor, count: int) -> Tensor:
 def take(values: Tensor, index: Tensor) -> Tensor:
     if not values.is_cpu:
         return values.index_select(0, index)
-    array = values.numpy()  # twice as fast as torch; `take` would first copy a strided array whole
-    return torch.from_numpy(
-        array.take(index.numpy(), 0) if array.flags.c_contiguous else array[index.numpy()]
-    )
+    array, chosen = values.numpy(), index.numpy()  # twice as fast as torch
+    if array.flags.c_contiguous:
+        return torch.from_numpy(array.take(chosen, 0))
+    if array.strides[0] != array.itemsize or len(chosen) < LONG_COLUMN:
+        return torch.from_numpy(array[chosen])  # `take` would first copy a strided array whole
+    columns = np.empty((array.shape[1], len(chosen)), array.dtype)
+    for column, out in zip(array.T, columns, strict=True):
+        column.take(chosen, out=out, mode="wrap")  # the default mode fills a buffer first
+    return torch.from_numpy(columns.T)

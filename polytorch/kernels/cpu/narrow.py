@@ -19,7 +19,7 @@ from polytorch.kernels.terms import Terms
 
 # Past these limits, spilled registers take most of the gain and compiling takes seconds.
 MOST_TERMS, MOST_INPUTS = 21 if REGISTER_BYTES == 64 else 36, 5
-HIGHEST_POWER, HIGHEST_CURVE = 10, 24
+HIGHEST_POWER, HIGHEST_CURVE = 10, 20
 LEAST_TERMS = 5  # fewer wait on memory in either loop
 
 Tree = tuple["Tree", ...] | int
