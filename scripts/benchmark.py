@@ -73,7 +73,7 @@ def timed(call: Callable[[], Any], repeats: int = 9) -> tuple[list[float], Any]:
     return seconds[1:], answer
 
 
-def tuned_normal_equations(x: Array, y: Array, degree: int, threads: int) -> Callable[[], Predict]:
+def tuned_normal_equations(x: Array, y: Array, degree: int, threads: int) -> partial[Predict]:
     """With the chunk size that is quickest on the first rows."""
     head = max(len(x) // 10, 16_384)
     solve = partial(fit_normal_equations, degree=degree, threads=threads)

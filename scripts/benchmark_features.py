@@ -13,10 +13,14 @@ from benchmark import WORKLOADS, Workload, machine
 
 CURVE, SURFACE, WIDE = (WORKLOADS[name] for name in ("curve", "surface", "wide"))
 SHORT_CURVE = CURVE._replace(rows=10**6)
+LONG = Workload(4 * 10**7, 2, 3)  # too large for a converted copy to be kept
 FEATURES = {
     "predict": [CURVE, SURFACE],
     "search": [SHORT_CURVE, Workload(10**6, 3, 6)],
     "inference": [SURFACE],
+    "interval": [SHORT_CURVE, Workload(10**6, 4, 3)],
+    "incomplete": [CURVE, SURFACE, LONG],
+    "mixed": [CURVE, SURFACE, LONG],
     "huber": [Workload(10**6, 1, 5), Workload(10**6, 4, 3)],
     "adam": [SHORT_CURVE, SURFACE],
     "closed": [CURVE, SURFACE, WIDE],
@@ -33,5 +37,5 @@ if __name__ == "__main__":
             x, y = workload.data()
             if name == "search":  # plants degree 4
                 y += x[:, 0] ** 4 - x[:, -1] - np.sin(2 * x.sum(1))
-            title = f"{name:<10}{workload.rows:>10,} × {workload.inputs:<2} degree {workload.degree:<2}"
+            title = f"{name:<11}{workload.rows:>10,} × {workload.inputs:<2} degree {workload.degree:<2}"
             getattr(contests, name)(x, y, workload.degree).run(title)

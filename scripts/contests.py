@@ -22,7 +22,7 @@ import polytorch
 from polytorch.experiment.peers import fill_monomials, fit_numpy, monomials
 from polytorch.sklearn import PolynomialRegressor
 
-ROUNDS = 3
+ROUNDS, QUICK_ROUNDS, QUICK_SECONDS = 3, 7, 0.03
 CHECKED_ROWS = 100_000
 
 
@@ -36,15 +36,16 @@ class Contest(NamedTuple):
         """Print the medians, and return how many times faster polytorch is, unless the peer fails."""
         self.ours()  # compiles, if the cache is cold
         mine, other, repeats = [], [], 3
-        for _ in range(ROUNDS):  # in turns, as the machine's speed drifts
+        for done in range(1, QUICK_ROUNDS + 1):  # in turns, as the machine's speed drifts
             a, answer = timed(self.ours, repeats)
             try:
                 b, reference = timed(self.theirs, repeats)
             except ValueError as error:
                 print(f"{title}  {self.peer} failed: {str(error).splitlines()[0]}", flush=True)
                 return None
-            mine, other, repeats = mine + a, other + b, 25 if max(a + b) < 0.02 else 3
-            if max(a + b) > LONG_SECONDS:
+            quick = max(map(statistics.median, (a, b))) < QUICK_SECONDS
+            mine, other, repeats = mine + a, other + b, 15 if quick else 3
+            if max(a + b) > LONG_SECONDS or (done >= ROUNDS and not quick):
                 break
         a, b = statistics.median(mine), statistics.median(other)
         times = f"{1e3 * a:10.3f} ms  {self.peer:<17}{1e3 * b:10.3f} ms {b / a:7.2f}×"
@@ -84,6 +85,30 @@ def pool(x: Any, y: Any, degree: int, threads: int | None = None) -> Contest:
     return fit(x, y, degree)._replace(peer="normal equations", theirs=solve, accuracy=accuracy)
 
 
+def incomplete(x: Any, y: Any, degree: int) -> Contest:
+    """One row in 1,000 lacks its target. The peer copies the others first."""
+    solve, holed = tuned_normal_equations(x, y, degree, torch.get_num_threads()), y.copy()
+    holed[::1000] = np.nan
+
+    def theirs() -> Any:
+        kept = np.flatnonzero(~np.isnan(x @ np.ones(x.shape[1]) + holed))
+        return solve.func(x.take(kept, 0), holed.take(kept), **solve.keywords)
+
+    ours = partial(polytorch.fit, x, holed, degree=degree, missing="drop")
+    return Contest(ours, "normal equations", theirs, partial(errors, x, y))
+
+
+def mixed(x: Any, y: Any, degree: int) -> Contest:
+    """A frame whose first column is in float32, so that both must convert it."""
+    frame = pd.DataFrame(x, copy=True).astype({0: np.float32})
+    solve = tuned_normal_equations(np.asfortranarray(x), y, degree, torch.get_num_threads())
+    return fit(frame, y, degree)._replace(
+        peer="normal equations",
+        theirs=lambda: solve.func(frame.to_numpy(np.float64), y, **solve.keywords),
+        accuracy=partial(errors, x, y),
+    )
+
+
 def closed(x: Any, y: Any, degree: int) -> Contest:
     """`closed_form`, against the normal equations on the threads of BLAS."""
     return pool(x, y, degree, threads=1)._replace(ours=partial(polytorch.closed_form, x, y, degree=degree))
@@ -111,6 +136,16 @@ def inference(x: Any, y: Any, degree: int) -> Contest:
         lambda: list(polytorch.fit(x, y, degree=degree, inference=True).standard_errors().values()),
         "statsmodels",
         lambda: sm.OLS(y, monomials(np.asarray(x), degree).T, hasconst=True).fit(method="qr").bse,
+        differ,
+    )
+
+
+def interval(x: Any, y: Any, degree: int) -> Contest:
+    fitted = sm.OLS(y, monomials(x, degree).T, hasconst=True).fit(method="qr")
+    return Contest(
+        partial(polytorch.fit(x, y, degree=degree, inference=True).interval, x),
+        "statsmodels",
+        lambda: fitted.get_prediction(monomials(x, degree).T).conf_int(obs=True).T,
         differ,
     )
 
