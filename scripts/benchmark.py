@@ -30,6 +30,7 @@ from polytorch.experiment.peers import PEERS, Array, Predict, fit_normal_equatio
 TOLERANCE = 1e-6
 PEER_BYTES = 16e9
 LONG_SECONDS = 2.0  # a solver slower than this is timed once
+COLD_SECONDS = 15.0  # and past this with no warm-up; a virtual machine takes seconds over fresh memory
 REST_SECONDS = 0.2  # lets the previous solver's idle threads stop spinning
 
 
@@ -68,8 +69,8 @@ def timed(call: Callable[[], Any], repeats: int = 9) -> tuple[list[float], Any]:
         started = time.perf_counter()
         answer = call()
         seconds.append(time.perf_counter() - started)
-        if seconds[0] > LONG_SECONDS:
-            return seconds, answer
+        if seconds[0] > COLD_SECONDS or min(seconds[1:], default=0) > LONG_SECONDS:
+            return seconds[-1:], answer
     return seconds[1:], answer
 
 
