@@ -1,6 +1,7 @@
 """polytorch as a scikit-learn estimator. It needs the `sklearn` extra."""
 
 import datetime
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -100,9 +101,16 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         rows = self._array(X, "X") if frame is None or frame.flat else frame
         validate_data(self, X, y, reset=reset, skip_check_array=True)
         names = list(self.feature_names_in_) if reset and hasattr(self, "feature_names_in_") else None
-        if isinstance(rows, Frame):  # scikit-learn checks only strings, so other labels are matched here
-            return replace(rows, names=names or (None if rows.shuffled else rows.names), numbered=False)
+        if isinstance(rows, Frame):
+            return replace(rows, names=names or self._labels(rows, reset), numbered=False)
         return rows if names is None else replace(array_frame(rows, flat=False), names=names)
+
+    def _labels(self, frame: Frame, reset: bool) -> Sequence[str] | None:
+        """To scikit-learn, numbers such as 450 are no names. Still, the fitted ones may come in any order."""
+        if reset:
+            return None if frame.shuffled else frame.names
+        fitted = {column.name for column in self.result_.schema.inputs}
+        return frame.names if set(frame.names or ()) == fitted else None
 
     def _array(self, data: Any, name: str) -> np.ndarray:
         array = check_array(

@@ -122,7 +122,8 @@ def test_skip_takes_no_row_that_has_replaced_a_title(call):
     Path("old.csv").write_text("7,7\n1,2\n2,4\n")
     call("fit old.csv --target y --degree 1 --skip 1 --names x,y")
     Path("old.csv").write_text("1.5,3\n1,2\n2,4\n")
-    assert table(call("predict runs/old old.csv"))["prediction"] == pytest.approx([3, 2, 4])
+    assert "add --skip 1 if" in call("predict runs/old old.csv", status=1)
+    assert table(call("predict runs/old old.csv --skip 0"))["prediction"] == pytest.approx([3, 2, 4])
 
 
 def test_export(call):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import polytorch
-from polytorch.data.arrays import as_inputs
+from polytorch.data.arrays import as_inputs, as_source
 from polytorch.data.files import open_inputs
 from polytorch.data.schema import Column, Schema
 from polytorch.data.settings import ReadSettings
@@ -60,6 +60,7 @@ def test_one_column_of_decimal_commas_without_a_name(save):
         ("Max,12,144\nMin,1,1\nStd dev,3.6,48\n", 3),
         ("Mean,6.5,54\nSD,3.6,48\nMin,1,1\nMax,12,144\nN,12,12\n", 5),
         ("Mean,6.5,54\nSD,3.6,48\nQ1,3,9\nMin,1,1\nMax,12,144\nSkew,0,0.6\n", 6),
+        ("Min,1,1\nMax,12,144\nSD,3.6,48\nn,12,12\n", 4),
         ("SD,3.6,48\n%RSD,55,89\n", 2),
         ("Mittelwert,6.5,54\nStabw,3.6,48\n", 2),
     ],
@@ -87,6 +88,8 @@ def test_totals_below_the_header(total, save):
         "n,x,y\n" + SQUARES.replace("r", "Mean "),
         "n,x,y\n" + SQUARES.replace("r12", "Std 5"),
         "n,x,y\n" + SQUARES.replace("r12", "Max"),
+        "n,x,y\n" + SQUARES.replace("r10", "Max").replace("r12", "Min"),
+        "n,x,y\n" + SQUARES.replace("r10", "N").replace("r11", "SD").replace("r12", "SE"),
         "n,x,y\n" + SQUARES.replace("r10", "Max").replace("r1,", "Median income,"),
         "n,x,y\n" + SQUARES.replace("r5", "paid in total"),
         "n,x,y\n" + SQUARES.replace("r2", "Total cholesterol"),
@@ -227,6 +230,10 @@ def test_an_arrow_table_is_matched_by_name_and_an_unknown_kind_is_refused():
     result = polytorch.fit(table.select(["a", "b"]), table["y"], degree=1, missing="drop")
     assert [column.name for column in result.schema.inputs] == ["a", "b"]
     np.testing.assert_allclose(result.predict(table.select(["b", "a"]).to_batches()[0][:3]), [10, 32, 24])
+
+    coded = pa.table(pd.DataFrame({"a": pd.Categorical([1, None]), "b": 2.0}, index=[7, 3]))
+    np.testing.assert_allclose(result.predict(coded), [22, np.nan])
+    assert len(as_source(coded, [1, 2]).schema.inputs) == 2
 
     class Unknown(list):
         columns = ("b", "a")

@@ -123,7 +123,8 @@ def test_selection_passes_over_a_constant_column():
 def test_labels_such_as_wavelengths_are_names():
     x = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 2)), columns=[450, 600])
     y = x[450] + 5 * x[600]
-    assert PolynomialRegressor().fit(x, y).score(x[[600, 450]], y) == pytest.approx(1)
+    for again in x[[600, 450]], x.rename(columns=float):
+        assert PolynomialRegressor().fit(x, y).score(again, y) == pytest.approx(1)
 
 
 def test_default_labels_in_any_order_go_by_position():

@@ -27,7 +27,12 @@ def open_rows(result: Result, file: str, flags: dict[str, Any], as_trained: bool
         data, kept = load_config(result.run / CONFIG_FILE).data, set(ReadSettings.model_fields)
         same = data.path and Path(data.path).resolve() == Path(file).resolve()
         if same and not as_trained and Path(file).is_file() and _newer(Path(file), result.run / CONFIG_FILE):
-            kept -= {"skip", "footer"}  # rows may have taken their place since
+            kept.remove("footer")  # rows may have been added since
+            if data.skip and "skip" not in flags:
+                raise InputError(
+                    f"{file} has been written to since the fit, which skipped its first lines; "
+                    f"add --skip {data.skip} if they are still there, or else --skip 0"
+                )
         if as_trained or same:
             flags = data.model_dump(include=kept) | flags
     elif as_trained:

@@ -99,8 +99,7 @@ def as_frame(data: Any) -> Frame | None:
         return data
     pandas, polars, arrow = map(sys.modules.get, ("pandas", "polars", "pyarrow"))
     if arrow and isinstance(data, arrow.Table | arrow.RecordBatch):
-        series = list(map(_sliced_series, arrow.table(data).columns))
-        return Frame(series, len(data), _names(data.column_names))
+        return _arrow_frame(arrow.table(data))
     if pandas and isinstance(data, pandas.DataFrame):
         return _pandas_frame(data)
     if pandas and isinstance(data, pandas.Series | pandas.Index):
@@ -170,6 +169,16 @@ def _pandas_floats(frame: Any) -> np.ndarray | None:
     head = frame.iloc[:1].to_numpy()
     shared = head.dtype.kind == "f" and np.may_share_memory(head, frame.iloc[:1].to_numpy())
     return frame.to_numpy() if shared else None
+
+
+def _arrow_frame(table: Any) -> Frame:
+    """Without the index that pandas adds. A dictionary's nulls would become values in NumPy."""
+    table = table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
+    columns = [
+        each.cast(each.type.value_type) if hasattr(each.type, "index_type") else each
+        for each in table.columns
+    ]
+    return Frame(list(map(_sliced_series, columns)), len(table), _names(table.column_names))
 
 
 def _sliced_series(column: Any) -> Series:

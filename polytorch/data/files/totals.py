@@ -14,17 +14,17 @@ from polytorch.errors import InputError
 # DuckDB reads these two as well.
 WORD_TOTAL = re.compile(r"(?i)(\b|_)(sub)?totals?(\b|_)")
 BARE_TOTAL = re.compile(r"(?i)\W*((grand|sub)[- ]?)?totals?\W*")
-_FOREIGN = "summe|gesamt|mittelwert|durchschnitt|somme|moyenne|suma|promedio|totale|totaal|gemiddelde"
+_FOREIGN = "summe|gesamt|mittelwert|durchschnitt|promedio|totale|totaal|gemiddelde"
 LABEL = re.compile(
     rf"(((grand|sub)[- ]?)?(totals?|sum|average|avg|mean|{_FOREIGN})(?![^\W_])|.* total$)\W*", re.I
 )
 # One of these alone may be a name.
 STATISTIC = re.compile(
-    r"\W*(count|n|median|(min|max)(imum)?|range|r?sd|cv|sem?|var(iance)?|std|st(andard|d)?\W*(dev|err)\w*)\W*",
+    r"(count|median|(min|max)(imum)?|(% ?)?r?sd|variance|std|st(andard|d)?\W*(dev(iation)?|err(or)?))\W*",
     re.I,
 )
 SUMMARY_ROWS = 4
-UNKNOWN_LABELS = 2  # that may stand among a block of statistics; what lies above a total is rows
+UNKNOWN_LABELS = 4  # that may stand within a block of statistics
 FEWEST_SUMMED = 4  # 1, 2, 3 is more likely a sequence than a sum
 SUM_WITHIN, MEAN_WITHIN = 1e-3, 1e-2  # for cells that were rounded when they were saved
 
@@ -45,25 +45,9 @@ def refuse_labelled_first(first: Record, samples: Samples, label: str) -> None:
 
 def refuse_labelled_last(last: Sequence[Record], samples: Samples, label: str) -> None:
     """Notes may follow the totals, so only rows with numbers count."""
-
-    def is_summary(at: int) -> bool:
-        named = (
-            STATISTIC.fullmatch(cell) and each.count(cell) < 2 for cell, each in _pairs(last[at], samples)
-        )
-        return _is_labelled(last[at], samples) or any(named)
-
     numeric = [at for at, record in enumerate(last) if any(map(is_number, record.cells))][1:]
-    known, unknown, first = list[int](), 0, None
-    for at in reversed(numeric):
-        if is_summary(at):
-            known.append(at)
-            first = at if len(known) > max(unknown, 1) else first
-        elif (unknown := unknown + 1) > UNKNOWN_LABELS or any(names_a_total(last[each]) for each in known):
-            break
-    if first is None and known and known[0] == numeric[-1] and _is_labelled(last[known[0]], samples):
-        first = known[0]
-    if first is not None:
-        raise _at_the_bottom(last[first].line, label, len(last) - first)
+    if size := _closing_rows([last[at] for at in numeric], samples):
+        raise _at_the_bottom(last[numeric[-size]].line, label, len(last) - numeric[-size])
     for at in numeric[-SUMMARY_ROWS:]:
         if _is_labelled(last[at], samples):  # a footer would take the rows below a subtotal
             line = last[at].line
@@ -72,6 +56,20 @@ def refuse_labelled_last(last: Sequence[Record], samples: Samples, label: str) -
                 if names_a_total(last[at])
                 else _at_the_bottom(line, label, len(last) - at)
             )
+
+
+def _closing_rows(rows: Sequence[Record], samples: Samples) -> int:
+    """How many of the last rows are totals or statistics. Among those, labels such as N may be unknown."""
+    size, known, unknown, labelled = 0, 0, 0, False
+    for row in reversed(rows):
+        named = (STATISTIC.fullmatch(cell) and each.count(cell) < 2 for cell, each in _pairs(row, samples))
+        if (sure := _is_labelled(row, samples)) or any(named):
+            known, labelled = known + 1, labelled or sure
+            evident = known > max(unknown, 2) or (sure and known > 1) or (not unknown and (sure or known > 1))
+            size = known + unknown if evident else size
+        elif labelled or (unknown := unknown + 1) > UNKNOWN_LABELS:  # above a sum or a mean lie the rows
+            break
+    return size
 
 
 def names_a_total(record: Record) -> bool:
