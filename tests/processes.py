@@ -1,6 +1,7 @@
 """The command line in real processes, forked from one that has done the imports."""
 
 import errno
+import faulthandler
 import itertools
 import multiprocessing
 import os
@@ -22,6 +23,7 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     ["polytorch.cli", "polytorch.experiment.running", "polytorch.data.files", "scipy.stats", "pytest"]
 )
+PATIENCE = 60  # seconds
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -43,11 +45,11 @@ def launch(command, *setups):
         for process in processes:
             process.start()
         for process in processes:
-            process.join(60)
+            process.join(PATIENCE)
         hung = [process for process in processes if process.is_alive()]
         for process in hung:
             process.kill()
-        assert not hung
+        assert not hung, [log.with_suffix(".err").read_text() for log in logs]
         return [
             Outcome(process.exitcode, *(log.with_suffix(end).read_text() for end in (".out", ".err")))
             for process, log in zip(processes, logs, strict=True)
@@ -63,6 +65,7 @@ def _work(command, environment, log, setup):
     os.environ.update(environment)
     for descriptor, end in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(log.with_suffix(end), os.O_WRONLY | os.O_CREAT), descriptor)
+    faulthandler.dump_traceback_later(PATIENCE - 5, file=2)  # shows where a worker hangs
     torch.set_num_threads(1)
     pictures.pictures = lambda *_: {}
     checkpoint.SAVE_SECONDS = checkpoint.SAVE_SHARE = 0
