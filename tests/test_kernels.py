@@ -14,13 +14,7 @@ from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.kernels.stripes import Stripes
 from polytorch.kernels.terms import count_terms, plan_terms
-from tests.contract import (
-    CASES,
-    Case,
-    check_kernels,
-    check_stripes_and_fences,
-    make_problem,
-)
+from tests.contract import CASES, Case, check_kernels, check_stripes_and_fences, make_problem
 
 
 @pytest.mark.parametrize("kernels", [Kernels, NumbaKernels])

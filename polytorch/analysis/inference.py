@@ -103,10 +103,13 @@ class Inference:
 
     def leverage(self, x: Tensor, kernels: type[Kernels]) -> Tensor:
         """(rows,): the variance of each prediction over that of the noise; NaN if it is undetermined."""
-        fused, evidence = kernels.fuses(len(self.terms)), self.evidence  # or else BLAS is the quicker
-        square_sums = (kernels if fused else Kernels)(
-            Basis(self.terms, evidence.scales.to(x.device))
-        ).square_sums
+        evidence = self.evidence
+        basis = Basis(self.terms, evidence.scales.to(x.device))
+        if kernels.fuses(len(self.terms)):
+            square_sums, chunks = kernels(basis).square_sums, [x]
+        else:  # BLAS is the quicker
+            square_sums = Kernels(basis).square_sums
+            chunks = list(x.split(chunk_rows(len(self.terms), x.device)))
         root, probes = evidence.root.to(x.device), evidence.probes.to(x.device)
 
         def of(rows: Tensor) -> Tensor:
@@ -117,7 +120,6 @@ class Inference:
             usual = variance.clamp(min=1 / evidence.total_weight)
             return variance.where(square_sums(rows, probes) <= UNDETERMINED**2 * usual, torch.nan)
 
-        chunks = [x] if fused else x.split(chunk_rows(len(self.terms), x.device))
         return joined(list((in_parallel if x.is_cpu else map)(of, chunks)))
 
     @cached_property

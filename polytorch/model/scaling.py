@@ -200,9 +200,10 @@ def _recurrence(u: Any, weight: Any, limits: tuple[int, ...], within: float) -> 
         np.zeros((highest, len(u))),
         np.zeros((highest + 1, len(u))),
     )
-    group = max(CACHED_VALUES // len(weight), 1) if isinstance(u, np.ndarray) else len(u)
+    on_cpu = isinstance(u, np.ndarray)
+    group = max(CACHED_VALUES // len(weight), 1) if on_cpu else len(u)
     runs = list(_equal_limits(limits, group))
-    spread = in_parallel if len(weight) >= CACHED_VALUES and group == 1 else map
+    spread = in_parallel if on_cpu and len(weight) >= CACHED_VALUES else map
     found = spread(lambda run: _stieltjes(u[run[1]], root, run[0]), runs)
     for (limit, part), (shifts, norms, errors) in zip(runs, found, strict=True):
         shift[:limit, part], gain[: limit + 1, part] = shifts, norms**-0.5

@@ -43,6 +43,8 @@ class Numbers(NamedTuple):
 
 
 class _Strip(NamedTuple):
+    """Sorting by these fields makes neighbours of the strips that share the most."""
+
     stop: int
     start: int
     outer: int
