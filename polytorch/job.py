@@ -28,6 +28,7 @@ from polytorch.solvers.problem import Problem
 # These settings need all of the true survey, or need it early. A guess is made only where they are as here.
 GUESSABLE = {"optimizer": "conjugate", "loss": "mse", "l2": 0, "precision": "auto", "scaling": "orthonormal"}
 GUESSABLE |= {"intercept": True, "validation": 0, "check": False}
+COPY_TERMS, USUAL_PASSES = 50, 4  # copying a value takes as long as a pass takes over this many terms
 GPU_WORK = 2e8  # rows × terms from which a GPU repays the copy to it
 
 
@@ -53,6 +54,17 @@ def choose_device(name: str, source_device: torch.device, work: float) -> torch.
 def _guessable(data: Dataset, settings: FitSettings, kernels: type[Kernels], terms: int) -> bool:
     plain = takes_stripes(data, kernels, terms) and data.read(0, data.source.span).weight is None
     return plain and all(getattr(settings, name) == value for name, value in GUESSABLE.items())
+
+
+def _skippable(data: Dataset, settings: FitSettings, terms: int) -> float:
+    """How many rows a compiled kernel can skip in the time that it takes to copy one."""
+    schema = data.source.schema
+    rows = COPY_TERMS * (len(schema.inputs) + len(schema.targets)) / (terms * len(schema.targets))
+    if not data.fits_cache:
+        return rows
+    # One copy then serves every pass, and also all that is no kernel and so takes no mask.
+    descends = settings.optimizer == "conjugate" and settings.loss == "mse"
+    return rows / USUAL_PASSES if descends and not settings.check and settings.inference is not True else 0
 
 
 @dataclass(frozen=True)
@@ -107,8 +119,9 @@ class Job:
         if guessing and not search and min(limits) and _guessable(data, settings, kernels, terms):
             selection, coverage = guess(data, kernels, max(limits), settings.seed)
         else:
+            skippable = _skippable(data, settings, terms) if kernels.name == "numba" else 0
             selection = select_rows(
-                data, kernels, sample_size, settings.seed, settings.validation, settings.missing
+                data, kernels, sample_size, settings.seed, settings.validation, settings.missing, skippable
             )
             coverage = cover(selection.training, kernels, max(limits), settings.seed)
         return cls(

@@ -54,7 +54,7 @@ def squared_errors(part: Part, model: Polynomial, kernels: type[Kernels]) -> Ten
 @whole_pass
 def _squared_errors(part: Part, backend: Kernels, weights: Tensor) -> Tensor:
     total = weights.new_zeros(weights.shape[1])
-    for rows in part.data.batches("validating"):
+    for rows in part.data.sweep("validating"):
         total += backend.gradient(rows, weights)[-1]
     return part.data.workers.sum(total) * backend.basis.scales.target_scale.square()
 

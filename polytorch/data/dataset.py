@@ -1,16 +1,21 @@
 """One worker's share of a source, read onto the device pass after pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from polytorch.data.passes import Journal
-from polytorch.data.source import BATCH_BYTES, CACHE_BYTES, Filtered, Resident, Source
+from polytorch.data.source import BATCH_BYTES, CACHE_BYTES, Filtered, Resident, Rule, Source
 from polytorch.data.transfer import Mover, hold
 from polytorch.data.workers import Workers
+from polytorch.host import CPU
+from polytorch.kernels import SMALL_ROWS
+from polytorch.kernels.masked import Masked
 from polytorch.kernels.rows import Rows
+
+MASK_ROWS = 2**22  # to judge at once
 
 
 class Progress:
@@ -33,6 +38,7 @@ class Dataset:
     rows_read: int = 0  # samples included; on the first worker, by all of them
     journal: Journal = field(default_factory=Journal)
     move: Mover = field(default_factory=Mover)
+    view: Rows | None = None  # this worker's rows in a form that spares the compiled kernels a copy
 
     @classmethod
     def of(
@@ -60,16 +66,47 @@ class Dataset:
             yield from rows.split(most or size)
             self.progress.advance(stop - start)
 
-    def whole(self) -> Rows | None:
-        """All rows, if a pass reads them in place as one batch and no other worker has any."""
-        return self.read(0, self.source.span) if self._in_place and self.workers.count == 1 else None
+    def sweep(self, activity: str, most: int | None = None, share: float = 1) -> Iterator[Rows]:
+        """`batches` for a kernel, which gets the view if there is one."""
+        if (view := self.view) is None:
+            yield from self.batches(activity, most, share)
+            return
+        stop = int(len(view) * share)
+        self.progress.begin(activity, stop)
+        for start in range(0, stop, size := most or len(view)):
+            rows = view if min(size, stop) >= len(view) else view[start : min(start + size, stop)]
+            self.rows_read += rows.count
+            yield rows
+            self.progress.advance(len(rows))
 
-    def filtered(self, keep: Callable[[Rows, int], Tensor]) -> Dataset:
-        return replace(self, source=Filtered(self.source, keep))
+    def whole(self) -> Rows | None:
+        """All rows, if a sweep reads them in place as one batch and no other worker has any."""
+        if self.workers.count > 1:
+            return None
+        return self.read(0, self.source.span) if self._in_place else self.view
+
+    def remembered(self, rule: Rule) -> Rule:
+        """The same rule, applied once and for all if the rows are many and in a CPU's memory."""
+        if not self._maskable:
+            return rule
+        first, mask = self.share.start, np.empty(len(self.share), bool)
+        for start in self.share[::MASK_ROWS]:
+            rows = self.read(start, min(start + MASK_ROWS, self.share.stop))
+            mask[start - first :][: len(rows)] = rule(rows, start).numpy()
+        return lambda rows, start: torch.from_numpy(mask[start - first :][: len(rows)])
+
+    def filtered(self, keep: Rule, skippable: float = 0) -> Dataset:
+        """With a mask for its view, if that leaves out at most `skippable` rows for each that it keeps."""
+        view = None
+        if skippable and self._maskable:
+            keep, rows = self.remembered(keep), self.read(self.share.start, self.share.stop)
+            masked = Masked(rows.x, rows.y, rows.weight, used=keep(rows, self.share.start))
+            view = masked if len(masked) <= (1 + skippable) * masked.count else None
+        return replace(self, source=Filtered(self.source, keep), view=view)
 
     def cached(self) -> Dataset:
         """The same rows held on the device, if they are small enough; otherwise this data set."""
-        if self._in_place:
+        if self._in_place or self.view is not None:
             return self
         size, rows = self._batch_rows, None
         parts = (
@@ -78,15 +115,23 @@ class Dataset:
         )
         if self.device.type == "cuda":
             rows = hold(parts, len(self.share), self.device)
-        elif len(self.share) * self.source.row_bytes <= CACHE_BYTES:
+        elif self.fits_cache:
             rows = Rows.join(list(parts))
         if rows is None:
             return self
         return replace(self, source=Resident(rows, self.source.schema), share=range(len(rows)))
 
     @property
+    def fits_cache(self) -> bool:
+        return len(self.share) * self.source.row_bytes <= CACHE_BYTES
+
+    @property
     def _in_place(self) -> bool:
         return self.source.resident and self.source.device == self.device
+
+    @property
+    def _maskable(self) -> bool:
+        return self._in_place and self.device == CPU and len(self.share) > SMALL_ROWS
 
     @property
     def _batch_rows(self) -> int:

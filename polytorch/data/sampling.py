@@ -12,6 +12,7 @@ from torch import Tensor
 
 from polytorch.data.workers import Workers
 from polytorch.host import CPU, Array, Nimble, filled, nimble, to_device
+from polytorch.kernels.masked import Masked
 from polytorch.kernels.rows import Rows, all_but, positions, take
 
 REMEMBERED_ROWS = 65_536
@@ -53,6 +54,15 @@ class Sample:
             to_device(each, self.rows.x.device) for each in even_besides(certain, len(self), size, seed)
         )
         return Sample(self.rows.take(index), counts)
+
+    @staticmethod
+    def of_masked(rows: Masked, rate: float, random: np.random.Generator | None) -> Sample:
+        """About this share of the rows that are used, or with no generator all of them."""
+        if random is not None:
+            drawn = rows.take(torch.from_numpy(even_positions(len(rows), round(len(rows) * rate), random)))
+            if len(drawn):
+                return Sample(drawn, filled((len(drawn),), rows.count / len(drawn), CPU))
+        return Sample(rows.where(rows.used))
 
     @staticmethod
     def join(parts: Sequence[Sample]) -> Sample:

@@ -1,26 +1,26 @@
 """Which rows a fit uses: the checks on values, missing and weightless rows, and the validation split."""
 
-import sys
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from polytorch.data.dataset import Dataset
-from polytorch.data.source import BATCH_BYTES
-from polytorch.data.survey import Survey, UnusableRows, take_survey
+from polytorch.data.source import BATCH_BYTES, Rule
+from polytorch.data.survey import MANY_ROWS, Survey, UnusableRows, take_survey
 from polytorch.errors import InputError
-from polytorch.host import nimble
+from polytorch.host import CPU, nimble, to_device
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.fence import Fence
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows, positions
 from polytorch.settings import Missing
 
-SAMPLE_ROWS = 32_768
+SAMPLE_ROWS, FIRST_ROWS = 32_768, 4_096
 SPLIT_PERIOD = 65_537  # a prime, so that the repeating split does not fall in step with a grid
 LARGEST_VALUE = 1e140  # sums of squares must stay finite
 HOW_TO_DROP = ' with missing="drop"'
@@ -48,17 +48,23 @@ def select_rows(
     seed: int = 0,
     validation: float = 0.0,
     missing: Missing | None = None,
+    skippable: float = 0,
 ) -> Selection:
-    # Clean data, the usual case, pay for no search.
+    """For `skippable`, see `Dataset.filtered`."""
+    split, source = partial(_split, data, kernels, sample_size, seed, validation, skippable), data.source
+    with suppress(UnusableRows):  # clean data, the usual case, pay for no search
+        if _starts_clean(data):
+            return Selection(*split(None), dropped_rows=0)
+    scanner = choose_kernels(source.device, source.span, len(source.schema.inputs))
+    sound = data.remembered(lambda rows, _: _sound(scanner, rows))
+    dropped = _count_missing(data, sound, missing or source.missing)
+
+    def usable(rows: Rows, start: int) -> Tensor:
+        mask = sound(rows, start)
+        return mask if rows.weight is None else mask & to_device(nimble(rows.weight) > 0, mask.device)
+
     try:
-        return Selection(*_split(data, kernels, sample_size, seed, validation, None), dropped_rows=0)
-    except UnusableRows:
-        source = data.source
-        scanner = choose_kernels(source.device, source.span, len(source.schema.inputs))
-        dropped = _count_missing(data, scanner, missing or source.missing)
-    usable = partial(_sound, scanner, lightest=sys.float_info.min)
-    try:
-        return Selection(*_split(data, kernels, sample_size, seed, validation, usable), dropped_rows=dropped)
+        return Selection(*split(usable), dropped_rows=dropped)
     except UnusableRows as error:
         causes = [f"{dropped:,} have a missing value"] * bool(dropped) + [
             f"validation is {validation:g}"
@@ -73,7 +79,8 @@ def _split(
     sample_size: int,
     seed: int,
     validation: float,
-    usable: Callable[[Rows], Tensor] | None,
+    skippable: float,
+    usable: Rule | None,
 ) -> tuple[Part, Part | None]:
     def surveyed(rows: Dataset, name: str) -> Part:
         rows = rows.cached()
@@ -83,44 +90,52 @@ def _split(
             raise UnusableRows(name) from None
 
     if not validation:
-        return surveyed(data.filtered(lambda rows, _: usable(rows)) if usable else data, "training"), None
+        rows = data.filtered(usable, skippable) if usable else data
+        return surveyed(rows, "training"), None
     held_out = _held_out(data.source.span, validation, seed)
 
-    def side(wanted: bool) -> Dataset:
+    def side(pattern: NDArray[np.bool]) -> Dataset:
         def keep(rows: Rows, start: int) -> Tensor:
-            mask = (held_out(start, len(rows)) == wanted).to(rows.x.device)
-            return mask & usable(rows) if usable else mask
+            mask = to_device(np.resize(np.roll(pattern, -start), len(rows)), rows.x.device)
+            return mask & usable(rows, start) if usable else mask
 
-        return data.filtered(keep)
+        return data.filtered(keep, skippable)
 
-    return surveyed(side(False), "training"), surveyed(side(True), "validation")
+    return surveyed(side(~held_out), "training"), surveyed(side(held_out), "validation")
 
 
-def _sound(kernels: type[Kernels], rows: Rows, lightest: float) -> Tensor:
-    """A mask of the rows with no value that is missing or too large, and with at least this weight."""
+def _starts_clean(data: Dataset) -> bool:
+    """Gaps are seldom rare, so a look at the first of many rows may spare a survey that would fail."""
+    if data.device != CPU or (rows := data.whole()) is None or len(rows) < MANY_ROWS:
+        return True
+    head = rows[:FIRST_ROWS]
+    return bool(_sound(Kernels, head).all() and head.weights().all())
+
+
+def _sound(kernels: type[Kernels], rows: Rows) -> Tensor:
+    """A mask of the rows with no value that is missing or too large, and no negative weight."""
     sound = torch.ones(len(rows), dtype=torch.bool, device=rows.x.device)
-    weights = [] if rows.weight is None else [(rows.weight[:, None], lightest)]
+    weights = [] if rows.weight is None else [(rows.weight[:, None], 0.0)]
     for values, least in [(rows.x, -LARGEST_VALUE), (rows.y, -LARGEST_VALUE), *weights]:
         box = np.repeat([[least], [LARGEST_VALUE]], values.shape[1], axis=1)
         nimble(sound)[nimble(kernels.outside(values, Fence.around(box)))] = False
     return sound
 
 
-def _held_out(span: int, share: float, seed: int) -> Callable[[int, int], Tensor]:
-    """A function from a range of positions to the mask of those held out."""
+def _held_out(span: int, share: float, seed: int) -> NDArray[np.bool]:
+    """A mask that repeats over the positions."""
     period = min(span, SPLIT_PERIOD)
-    pattern = np.random.default_rng(seed).permutation(period) < max(round(period * share), 1)
-    return lambda start, count: torch.from_numpy(np.resize(np.roll(pattern, -start), count))
+    return np.random.default_rng(seed).permutation(period) < max(round(period * share), 1)
 
 
-def _count_missing(data: Dataset, kernels: type[Kernels], missing: Missing) -> int:
+def _count_missing(data: Dataset, sound: Rule, missing: Missing) -> int:
     """The number of rows with a missing value. Raises at the first value that cannot be used."""
     source, count, fault = data.source, 0, None
     names = [repr(column.name) for column in (*source.schema.inputs, *source.schema.targets)] + ["the weight"]
     size = max(BATCH_BYTES // source.row_bytes, 1)
     for start in data.share[::size]:
         rows = source.read(start, min(start + size, data.share.stop))
-        rows = rows.take(suspects := positions(~_sound(kernels, rows, lightest=0)))
+        rows = rows.take(suspects := positions(~sound(rows, start)))
         values = torch.cat([rows.x.double(), rows.y.double(), rows.weights()[:, None]], dim=1)
         absent = values.isnan()
         count += int(absent.any(1).sum())

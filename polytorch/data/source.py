@@ -10,6 +10,8 @@ from polytorch.host import CPU
 from polytorch.kernels.rows import Rows
 from polytorch.settings import Missing
 
+Rule = Callable[[Rows, int], Tensor]  # from some rows and the position of the first, to a mask of them
+
 BATCH_BYTES = 32 * 2**20
 CACHE_BYTES = 160 * 2**20  # rows that are costly to read are kept in memory if they take no more
 
@@ -53,9 +55,9 @@ class Source(ABC):
 
 
 class Filtered(Source):
-    """The rows of another source for which `keep(rows, position of the first)` is true."""
+    """The rows of another source that a rule keeps."""
 
-    def __init__(self, source: Source, keep: Callable[[Rows, int], Tensor]) -> None:
+    def __init__(self, source: Source, keep: Rule) -> None:
         self.source, self.keep = source, keep
         self.schema, self.span, self.device = source.schema, source.span, source.device
 

@@ -100,7 +100,7 @@ def _with_strays(part: Part, kernels: type[Kernels], plain: Coverage, degree: in
     most = max(SCAN_VALUES * (128 if data.device.type == "cuda" else 1) // inputs, 1)
 
     def scan() -> Iterator[Rows]:
-        for rows in data.batches("scaling", SCAN_ROWS if kernels.name == "numba" else most):
+        for rows in data.sweep("scaling", SCAN_ROWS if kernels.name == "numba" else most):
             index = kernels.outside(rows.x, fence)
             for found in map(rows.take, index.split(most) if len(index) > most else [index]):
                 x = nimble(found.x)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from polytorch.data.sampling import Sample
 from polytorch.data.schema import Schema
 from polytorch.errors import InputError
 from polytorch.host import Array, as_array, to_host
+from polytorch.kernels.masked import Masked
 from polytorch.kernels.reference import Kernels, moments
 from polytorch.kernels.rows import Rows
 from polytorch.threads import assist, thread_count
@@ -68,9 +69,10 @@ class _Batch(NamedTuple):
 
 
 def take_survey(data: Dataset, kernels: type[Kernels], sample_size: int, seed: int) -> Survey:
-    rate = sample_size / max(sum(data.workers.gather(len(data.share))), 1)
+    expected = len(data.share) if data.view is None else data.view.count
+    rate = sample_size / max(sum(data.workers.gather(expected)), 1)
     random = np.random.default_rng(seed) if rate < 1 else None
-    own = [_survey_batch(rows, kernels, rate, random) for rows in data.batches("scaling")]
+    own = [_survey_batch(rows, kernels, rate, random) for rows in data.sweep("scaling")]
     batches = [batch for part in data.workers.gather(own) for batch in part]
     if not batches:
         raise UnusableRows
@@ -122,13 +124,24 @@ def _merged(summaries: Sequence[Array], weights: tuple[float, ...]) -> Array:
 def _survey_batch(
     rows: Rows, kernels: type[Kernels], rate: float, random: np.random.Generator | None
 ) -> _Batch:
-    count = len(rows)
+    count = rows.count
 
     def draw() -> Sample:
+        if isinstance(rows, Masked):
+            return Sample.of_masked(rows, rate, random)
         return Sample(rows) if random is None else Sample(rows).thinned(max(round(count * rate), 1), random)
 
     # Drawing waits on memory row by row, so it costs little beside a pass that streams.
     drawing = assist(draw) if rows.x.is_cpu and count >= MANY_ROWS and thread_count() > 1 else None
     summary = kernels.summarise(rows)
-    weight = None if rows.weight is None else torch.stack([rows.weight.min(), rows.weight.sum()])
-    return _Batch(count, weight, summary, drawing.result() if drawing else draw())
+    return _Batch(count, _weighed(rows, kernels), summary, drawing.result() if drawing else draw())
+
+
+def _weighed(rows: Rows, kernels: type[Kernels]) -> Tensor | None:
+    if rows.weight is None:
+        return None
+    if not isinstance(rows, Masked):
+        return torch.stack([rows.weight.min(), rows.weight.sum()])
+    weights = replace(rows.untargeted(), x=rows.weight[:, None], weight=None)
+    lowest, _, offsets, _, pivot = kernels.summarise(weights)[:, 0]
+    return torch.stack([lowest, offsets + pivot * rows.count])

@@ -26,6 +26,11 @@ class Rows:
     def __len__(self) -> int:
         return self.x.shape[0]
 
+    @property
+    def count(self) -> int:
+        """How many of them a kernel uses."""
+        return len(self)
+
     def __getitem__(self, span: slice) -> Rows:
         return self.map(lambda values: values[span])
 

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 STRIPES, STRIPE_UNIT = 2_048, 128  # the unit is a whole number of any kernel's tiles
@@ -26,3 +27,7 @@ class Stripes(NamedTuple):
     @property
     def rows(self) -> int:
         return len(self.starts) * self.length
+
+    def marked(self, mask: NDArray[np.bool]) -> int:
+        """How many of their rows it marks."""
+        return int(np.count_nonzero(sliding_window_view(mask, self.length)[self.starts]))

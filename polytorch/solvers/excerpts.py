@@ -14,6 +14,7 @@ from polytorch.data.dataset import Dataset
 from polytorch.data.sampling import Sample, even_besides, even_positions
 from polytorch.data.strays import LONG_ROWS
 from polytorch.host import CPU, Array, Nimble, as_array, dots, library
+from polytorch.kernels.masked import Masked
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.stripes import Stripes
 from polytorch.solvers.objective import MOST_ERROR, Objective, Slope
@@ -42,14 +43,14 @@ class Excerpt(NamedTuple):
 def takes_stripes(data: Dataset, kernels: type[Kernels], terms: int) -> bool:
     """Fewer rows would make too few stripes to follow an input that is sorted."""
     fused = kernels.fuses(terms + len(data.source.schema.targets))
-    return fused and data.source.span >= LONG_ROWS and data.whole() is not None
+    return fused and (rows := data.whole()) is not None and rows.count >= LONG_ROWS
 
 
 def excerpts(objective: Objective, size: int, seed: int | np.random.Generator) -> Iterator[Excerpt]:
     """The cheapest first, if there are any. `size` is that of one from kept features."""
     problem, few_targets = objective.problem, objective.problem.targets <= MOST_TARGETS
     if takes_stripes(problem.data, type(objective.kernels), len(problem.basis.terms)):
-        yield from (_from_stripes(objective, dtype) for dtype in _promising(objective))
+        yield from filter(None, (_from_stripes(objective, dtype) for dtype in _promising(objective)))
     elif objective.kept and problem.device == CPU and few_targets and objective.rough_dtype == torch.float64:
         yield _from_kept(objective, size, seed)
 
@@ -77,17 +78,21 @@ def _promising(objective: Objective) -> list[torch.dtype]:
     ]
 
 
-def _from_stripes(objective: Objective, dtype: torch.dtype) -> Excerpt:
+def _from_stripes(objective: Objective, dtype: torch.dtype) -> Excerpt | None:
     problem, kernels, strays = objective.problem, objective.kernels, objective.problem.coverage.strays
-    rows, apart = problem.data.read(0, problem.survey.rows), len(strays or ())
-    share = min(max(ENOUGH_STRIPED * problem.size / len(rows), 1 / 8), 1 / 4)
-    stripes = Stripes.across(len(rows), share - apart / len(rows))
-    problem.data.rows_read += stripes.rows + apart
-    box, stands_for = None if strays is None else problem.coverage.box, len(rows) / stripes.rows
+    rows, count, apart = problem.data.whole(), problem.survey.rows, len(strays or ())
+    assert rows is not None
+    share = min(max(ENOUGH_STRIPED * problem.size / count, 1 / 8), 1 / 4)
+    stripes = Stripes.across(len(rows), share - apart / count)
+    striped = stripes.marked(rows.used.numpy()) if isinstance(rows, Masked) else stripes.rows
+    if not 0 < striped <= count / 4 - apart:  # a mask may fall in step with them
+        return None
+    problem.data.rows_read += striped + apart
+    box, stands_for = None if strays is None else problem.coverage.box, count / striped
     products = as_array(kernels.products(rows, dtype, stripes, box)) * stands_for
     if strays is not None:  # one at a rare level within the box may count twice, which the slack allows for
         products += as_array(kernels.products(strays.weighted, dtype))
-    return Excerpt(products, dtype, stripes.rows + apart, stands_for, strays)
+    return Excerpt(products, dtype, striped + apart, stands_for, strays)
 
 
 def _from_kept(objective: Objective, size: int, seed: int | np.random.Generator) -> Excerpt:

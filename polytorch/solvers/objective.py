@@ -163,7 +163,7 @@ def _sums(
     targeted: bool = True,
 ) -> Tensor:
     sums = None
-    for rows in problem.data.batches("training", share=share):
+    for rows in problem.data.sweep("training", share=share):
         part = kernels.gradient(rows if targeted else rows.untargeted(), weights, dtype, huber)
         sums = part if sums is None else sums.add_(part)
     if sums is None:

@@ -14,6 +14,7 @@ from polytorch.kernels.cpu.layout import Numbers, gather_numbers, lay_out, padde
 from polytorch.kernels.cpu.runner import Array, aligned, blank_sums, blank_table, chunking, run, sum_chunking
 from polytorch.kernels.cpu.simd import BLOCK, REGISTER_BYTES, TILE_BYTES
 from polytorch.kernels.fence import Fence
+from polytorch.kernels.masked import Masked
 from polytorch.kernels.reference import Extent, Kernels, merge_summaries
 from polytorch.kernels.rows import Rows
 from polytorch.kernels.stripes import Stripes
@@ -22,7 +23,7 @@ TILE_ROWS = TILE_BYTES // 4  # kernels need one whole tile, in either precision
 FUSED_COLUMNS = 96  # with more, a tile of them outgrows the first-level cache
 SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 NUMPY_DTYPE: dict[torch.dtype, np.dtype[Any]] = {torch.float32: SINGLE, torch.float64: DOUBLE}
-NO_WEIGHT = np.empty((0, 1))
+NO_WEIGHT, NO_MASK = np.empty((0, 1)), np.empty(0, bool)
 
 
 class NumbaKernels(Kernels):
@@ -44,8 +45,9 @@ class NumbaKernels(Kernels):
     def summarise(rows: Rows) -> Tensor:
         if len(rows) < TILE_ROWS:
             return Kernels.summarise(rows)
-        x, y, _ = matrices = matrices_of(rows)
-        pivot = np.concatenate([x[0], y[0]], dtype=np.float64)
+        x, y, _, used = matrices = matrices_of(rows)
+        first = used.argmax() if len(used) else 0
+        pivot = np.concatenate([x[first], y[first]], dtype=np.float64)
         columns = len(pivot)
         size, chunks = chunking(len(rows), 4 * columns, max(128 // columns, 16))
         out = aligned((chunks, 4, columns, REGISTER_BYTES // 8), np.float64, 0)
@@ -85,7 +87,7 @@ class NumbaKernels(Kernels):
         gains = self._gains.astype(kind)
         out = _output(len(gains), len(rows), kind)
         root = np.sqrt(_column(rows.weight))
-        return self._per_row(tiles.design, (rows.x.numpy(), root), (gains, out), dtype)
+        return self._per_row(tiles.design, (rows.x.numpy(), root, NO_MASK), (gains, out), dtype)
 
     def gradient(
         self, rows: Rows, weights: Tensor, dtype: torch.dtype = torch.float64, huber: Tensor | None = None
@@ -204,8 +206,9 @@ def _mirrored(size: int) -> Array:
     return ((down * (down + 1) // 2 + across) * BLOCK + row) * BLOCK + column
 
 
-def matrices_of(rows: Rows) -> tuple[Array, Array, Array]:
-    return rows.x.numpy(), rows.y.numpy(), _column(rows.weight)
+def matrices_of(rows: Rows) -> tuple[Array, Array, Array, Array]:
+    used = rows.used.numpy() if isinstance(rows, Masked) else NO_MASK
+    return rows.x.numpy(), rows.y.numpy(), _column(rows.weight), used
 
 
 def _output(count: int, rows: int, kind: DTypeLike) -> Array:

@@ -13,7 +13,7 @@ from polytorch.kernels.cpu.simd import (
     load,
     lowest_bit,
 )
-from polytorch.kernels.cpu.steps import read_weights, whole_tile
+from polytorch.kernels.cpu.steps import blank_unused, read_weights, whole_tile
 from polytorch.kernels.fence import Fence
 
 
@@ -22,6 +22,7 @@ def summarise(
     x: Array,
     y: Array,
     weight: Array,
+    used: Array,
     pivot: Array,
     readers: tuple[tuple[Array, Array, Array], ...],
     out: Array,
@@ -36,10 +37,11 @@ def summarise(
         summary = out[first // size]
         for row in range(first, stop, lanes(table)):
             place = whole_tile(row, x, table)
-            read_weights(weight, place, row - place[0], table, weight_slot)
+            read_weights(weight, used, place, row - place[0], table, weight_slot)
             read_columns(x, place, x_center, x_scale, table, x_slots)
             read_columns(y, place, y_center, y_scale, table, y_slots)
             for column in range(columns):
+                blank_unused(used, place, table, column, pivot[column])
                 value = load(table, column)
                 keep_lowest(summary, column, value)
                 keep_highest(summary, columns + column, value)

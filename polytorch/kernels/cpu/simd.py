@@ -154,6 +154,24 @@ def if_within(typing: Any, value: Any, low: Any, high: Any, tile: Any) -> Typed:
     return tile(value, value.dtype, value.dtype, tile), generate
 
 
+def flags_at(builder: Any, address: Any, lanes: int) -> Any:
+    """Which of that many bytes are set."""
+    kind = ir.VectorType(ir.IntType(8), lanes)
+    flags = builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
+    return builder.icmp_unsigned("!=", flags, kind(None))
+
+
+@intrinsic
+def if_used(typing: Any, used: Any, start: Any, tile: Any, other: Any) -> Typed:
+    """`tile` in the lanes where `used[start:]` is true, and `other` in the rest."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flags = flags_at(builder, address_of(context, builder, used, args[0], [args[1]]), tile.lanes)
+        return builder.select(flags, args[2], broadcast(builder, args[3], tile.lanes))
+
+    return tile(used, types.intp, tile, tile.dtype), generate
+
+
 @intrinsic
 def lanes_beyond(typing: Any, value: Any, low: Any, high: Any) -> Typed:
     """A bit for each lane of a float64 tile, which is clear where low <= value <= high."""

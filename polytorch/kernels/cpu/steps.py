@@ -8,7 +8,7 @@ from polytorch.kernels.cpu.caching import OPTIONS
 from polytorch.kernels.cpu.layout import Layout, Numbers
 from polytorch.kernels.cpu.reading import read
 from polytorch.kernels.cpu.runner import Array
-from polytorch.kernels.cpu.simd import accumulate, drain, entry, fma, lanes, load, store, zeros
+from polytorch.kernels.cpu.simd import accumulate, drain, entry, fma, if_used, lanes, load, store, zeros
 
 Place = tuple[int, int]  # where a tile starts, and where one that is to be prefetched does
 helper = register_jitable(**OPTIONS, forceinline=True)
@@ -27,18 +27,31 @@ def whole_tile(row: int, x: Array, table: Array) -> Place:
 
 
 @helper
-def read_weights(weight: Array, place: Place, repeats: int, table: Array, slot: int) -> None:
-    """The tile's row weights, zero for repeated rows. With no weights the slot keeps its initial ones."""
+def blank_unused(used: Array, place: Place, table: Array, slot: int, blank: float) -> None:
+    """A weight of zero would not cancel a NaN. `used` is empty where every row is."""
+    if len(used):
+        store(table, slot, if_used(used, place[0], load(table, slot), blank))
+
+
+@helper
+def read_weights(weight: Array, used: Array, place: Place, repeats: int, table: Array, slot: int) -> None:
+    """The tile's row weights, zero for unused and repeated rows. The slot starts out with ones."""
     if len(weight):
         read(weight, place, 0, 0.0, 1.0, table, slot)
+    elif len(used):
+        store(table, slot, zeros(table) + table.dtype.type(1))
+    blank_unused(used, place, table, slot, 0.0)
     for lane in range(repeats):
         table[slot, lane] = 0
 
 
 @helper
-def read_target(y: Array, place: Place, target: int, numbers: Numbers, table: Array, slot: int) -> None:
+def read_target(
+    y: Array, used: Array, place: Place, target: int, numbers: Numbers, table: Array, slot: int
+) -> None:
     if y.shape[1]:
         read(y, place, target, numbers.target_center[target], 1 / numbers.target_scale[target], table, slot)
+        blank_unused(used, place, table, slot, 0.0)
     else:
         store(table, slot, zeros(table))
 

@@ -31,6 +31,7 @@ from polytorch.kernels.cpu.simd import (
 from polytorch.kernels.cpu.steps import (
     add_terms,
     ahead,
+    blank_unused,
     expand,
     flush,
     helper,
@@ -79,6 +80,7 @@ def evaluate(
 def design(
     x: Array,
     roots: Array,
+    used: Array,
     layout: Layout,
     numbers: Numbers,
     gains: Array,
@@ -93,7 +95,7 @@ def design(
             place = whole_tile(row, x, table)
             read_columns(x, place, numbers.center, numbers.scale, table, layout.first_slots)
             expand(layout, numbers, table)
-            read_weights(roots, place, 0, table, root_slot)
+            read_weights(roots, used, place, 0, table, root_slot)
             scale = load(table, root_slot)
             for term in range(len(gains)):
                 product = load(table, layout.pairs[term, 0]) * load(table, layout.pairs[term, 1])
@@ -105,6 +107,7 @@ def gradient(
     x: Array,
     y: Array,
     weight: Array,
+    used: Array,
     layout: Layout,
     numbers: Numbers,
     weights: Array,
@@ -133,10 +136,12 @@ def gradient(
                 keep_lowest(figures, first_figure + column, value)
                 keep_highest(figures, first_figure + inputs + column, value)
                 store(table, slot, (value - kind(numbers.center[column])) * kind(numbers.scale[column]))
+            for i in range(len(layout.powers)):
+                blank_unused(used, place, table, layout.powers[i, 0], 0.0)
             expand(layout, numbers, table)
-            read_weights(weight, place, row - place[0], table, weight_slot)
+            read_weights(weight, used, place, row - place[0], table, weight_slot)
             for target in range(len(weights)):
-                read_target(y, place, target, numbers, table, target_slot)
+                read_target(y, used, place, target, numbers, table, target_slot)
                 if len(figures):
                     value, at = load(table, target_slot), first_figure + 2 * inputs + target
                     accumulate(figures, at, value, load(table, weight_slot))
@@ -160,6 +165,7 @@ def narrow_gradient(
     x: Array,
     y: Array,
     weight: Array,
+    used: Array,
     model: tuple[Any, ...],
     weights: tuple[float, ...],
     out: Array,
@@ -171,7 +177,7 @@ def narrow_gradient(
     for first, stop in claimed(counter, size, len(x)):
         for row in range(first, stop, UNROLLED_SPAN):
             end = min(row + UNROLLED_SPAN, stop)
-            accumulate_unrolled(sums, (x, y, weight), row, end, model, weights, figures, first // size)
+            accumulate_unrolled(sums, (x, y, weight), used, row, end, model, weights, figures, first // size)
         flush(sums, out, first // size)
 
 
@@ -185,6 +191,7 @@ def products(
     x: Array,
     y: Array,
     weight: Array,
+    used: Array,
     layout: Layout,
     numbers: Numbers,
     stripes: Stripes,
@@ -202,7 +209,9 @@ def products(
             row = _striped(stripes, position)
             place = whole_tile(row, x, table)[0], _striped(stripes, min(position + ahead(x), stop - 1))
             read_columns(x, place, numbers.center, numbers.scale, table, layout.first_slots)
-            read_weights(weight, place, row - place[0], table, weight_slot)
+            for i in range(len(layout.powers)):
+                blank_unused(used, place, table, layout.powers[i, 0], 0.0)
+            read_weights(weight, used, place, row - place[0], table, weight_slot)
             scale = root(load(table, weight_slot)) if len(weight) else load(table, weight_slot)
             for i in range(len(box)):
                 u, low, high = load(table, layout.powers[i, 0]), box[i, 0], box[i, 1]
@@ -217,7 +226,7 @@ def products(
                 )
             for target in range(y.shape[1]):
                 slot = first_slot + len(pairs) + target
-                read_target(y, place, target, numbers, table, slot)
+                read_target(y, used, place, target, numbers, table, slot)
                 store(table, slot, load(table, slot) * scale)
             cell = 0
             for down in range(first_slot, len(table), BLOCK):

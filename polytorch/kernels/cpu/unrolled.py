@@ -17,6 +17,7 @@ from polytorch.kernels.cpu.simd import (
     REGISTER_BYTES,
     Typed,
     broadcast,
+    flags_at,
     intrinsic,
     multiply_add,
     registers,
@@ -32,6 +33,7 @@ def accumulate_unrolled(
     typing: Any,
     sums: Any,
     matrices: Any,
+    used: Any,
     first: Any,
     stop: Any,
     model: Any,
@@ -50,19 +52,23 @@ def accumulate_unrolled(
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         slots = [(sums, args[0], LONG(cell)) for cell in range(summed)]
         for at in range(count := (2 * inputs + 2) * surveying):
-            slots.append((figures, args[6], builder.add(builder.mul(args[7], LONG(count)), LONG(at))))
+            slots.append((figures, args[7], builder.add(builder.mul(args[8], LONG(count)), LONG(at))))
         cells = [slot_address(context, builder, *slot, REGISTER_BYTES) for slot in slots]
         register = cells[0].type.pointee
         totals = [cgutils.alloca_once_value(builder, register(None)) for _ in range(summed)] + cells[summed:]
         vector = ir.VectorType(register.element, REGISTERS * register.count)
-        _, scalings, mixing, steps = _unpacked(builder, args[4])
+        _, scalings, mixing, steps = _unpacked(builder, args[5])
         x, y, weight = (
             Columns(builder, context.make_array(kind)(context, builder, array), scaling, vector)
             for kind, array, scaling in zip(
                 matrices, cgutils.unpack_tuple(builder, args[1]), scalings, strict=True
             )
         )
-        last = builder.sub(x.rows, LONG(vector.count))
+        last, flags = (
+            builder.sub(x.rows, LONG(vector.count)),
+            context.make_array(used)(context, builder, args[2]),
+        )
+        masked = cgutils.is_not_null(builder, flags.nitems)
 
         def fold(total: Any, combine: Callable[..., Any], *vectors: Any) -> None:
             value = builder.load(total)
@@ -76,27 +82,39 @@ def accumulate_unrolled(
                 builder, repeats, values, lambda each: _without(builder, each, builder.sub(row, last))
             )
 
-        with cgutils.for_range_slice(builder, args[2], args[3], LONG(vector.count)) as (row, _):
+        def blanked(values: Any) -> Any:
+            """Zeros for unused rows. The survey's loop is given none."""
+
+            def blank(each: Any) -> Any:
+                chosen = flags_at(builder, builder.gep(flags.data, [start]), vector.count)
+                return builder.select(chosen, each, vector(None))
+
+            return values if surveying else _changed_if(builder, masked, values, blank)
+
+        with cgutils.for_range_slice(builder, args[3], args[4], LONG(vector.count)) as (row, _):
             repeats = builder.icmp_signed(">", row, last)
             start = builder.select(repeats, last, row)
             raw = x.raw(start)
             for at, values in enumerate(raw if surveying else (), summed):
                 fold(totals[at], select("<"), values)
                 fold(totals[at + inputs], select(">"), values)
-            factors = _factors(builder, tree, x.scaled(raw), mixing, steps)
-            coefficients = (broadcast(builder, each, vector.count) for each in _unpacked(builder, args[5]))
+            factors = _factors(builder, tree, list(map(blanked, x.scaled(raw))), mixing, steps)
+            coefficients = (broadcast(builder, each, vector.count) for each in _unpacked(builder, args[6]))
             residual = _polynomial(builder, tree, factors, coefficients)
             if surveying:
                 residual = builder.fsub(residual, target := once(y.only(start)))
                 fold(totals[-2], ir.IRBuilder.fadd, target)
                 fold(totals[-1], multiply_add, target, target)
             else:
-                residual = _changed_if(
-                    builder, y.given, residual, lambda each: builder.fsub(each, y.only(start))
+                residual = blanked(
+                    _changed_if(builder, y.given, residual, lambda each: builder.fsub(each, y.only(start)))
                 )
             pull = once(
                 _changed_if(
-                    builder, weight.given, residual, lambda each: builder.fmul(each, weight.only(start))
+                    builder,
+                    weight.given,
+                    residual,
+                    lambda each: builder.fmul(each, blanked(weight.only(start))),
                 )
             )
             fold(totals[0], multiply_add, pull, residual)
@@ -105,7 +123,9 @@ def accumulate_unrolled(
         for total, cell in zip(totals[:summed], cells, strict=False):
             builder.store(builder.fadd(builder.load(total), builder.load(cell)), cell)
 
-    return types.none(sums, matrices, types.intp, types.intp, model, weights, figures, types.intp), generate
+    return types.none(
+        sums, matrices, used, types.intp, types.intp, model, weights, figures, types.intp
+    ), generate
 
 
 def _unpacked(builder: Any, value: Any) -> Any:

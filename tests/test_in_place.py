@@ -1,0 +1,128 @@
+"""Large data that the compiled kernels read where they lie, although some rows are left out."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+import polytorch
+from polytorch.data.selection import SPLIT_PERIOD, _held_out
+from polytorch.errors import InputError
+from polytorch.kernels.cpu.launch import NumbaKernels
+from polytorch.kernels.cpu.narrow import NarrowKernels
+from polytorch.kernels.masked import Masked
+from polytorch.kernels.reference import Kernels
+from polytorch.kernels.stripes import Stripes
+from tests import problems
+from tests.contract import Case, make_problem
+
+ROWS = 400_003
+
+
+@pytest.mark.parametrize("kernels", [NumbaKernels, NarrowKernels])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(3_031, (9,), 9),
+        Case(3_031, (5,), 5, weighted=True, layout="strided", arithmetic=torch.float32),
+        Case(3_031, (3, 1, 2), 3, interactions=2, weighted=True, layout="columns"),
+        Case(1_001, (2, 1, 2), 2, targets=2, whitened=True, huber=True),
+    ],
+)
+def test_kernels_pass_over_unused_rows_whatever_they_hold(kernels, case):
+    basis, rows, weights, huber = make_problem(case, "cpu")
+    used = torch.from_numpy(np.random.default_rng(0).random(case.rows) < 0.7)
+    used[0] = used[-1] = False
+    kept, reference = rows.where(used), Kernels(basis)
+    rubbish = torch.tensor([torch.nan, torch.inf, -1e300], dtype=torch.float64).repeat(case.rows)[: case.rows]
+    for values in (rows.x.T, rows.y.T, rows.weights()):
+        values[..., ~used] = rubbish[~used]
+    masked = Masked(rows.x, rows.y, rows.weight, used=used)
+
+    def close(actual, expected, tolerance=1e-13 if case.arithmetic == torch.float64 else 1e-5):
+        assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
+
+    for chosen in (lambda each: each, lambda each: each.untargeted()):
+        expected = reference.gradient(chosen(kept), weights, huber=huber)
+        close(kernels(basis).gradient(chosen(masked), weights, case.arithmetic, huber), expected)
+        close(reference.gradient(chosen(masked), weights, huber=huber), expected)
+    close(kernels.summarise(masked), reference.summarise(kept), 1e-13)
+    stripes = Stripes(np.array([5, case.rows - 256]), 256)
+    close(
+        kernels(basis).products(masked, case.arithmetic, stripes),
+        reference.products(masked, torch.float64, stripes),
+    )
+
+
+def assert_fits_only(result, kept, x, y, weight=None):
+    """`kept` marks the rows that it should have used."""
+    x, y, weight = x[kept], y[kept], None if weight is None else weight[kept]
+    exact = polytorch.closed_form(x, y, result.degree, sample_weight=weight)
+    distance = np.average((result.predict(x) - exact.predict(x)) ** 2, weights=weight) ** 0.5
+    assert distance / exact.rmse <= result.gap_estimate <= 1e-6
+    assert (result.rows, result.input_low, result.input_high) == (len(x), exact.input_low, exact.input_high)
+    assert np.allclose([result.rmse, result.r2], [exact.rmse, exact.r2], rtol=1e-9, atol=0)
+    assert result.preconditioner_rows <= len(x) / 4
+
+
+@pytest.mark.filterwarnings("ignore::polytorch.errors.ExtrapolationWarning")
+@pytest.mark.parametrize("kind", [problems.uniform, problems.lognormal])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_missing_weightless_and_held_out_rows_are_left_out(kind, weighted):
+    x, y = problems.make(kind, 0, ROWS, 2)
+    x[::97, 1], y[50_000::1_001], y[::97] = np.nan, np.nan, 1e100
+    usable, weight = ~np.isnan(x[:, 1] + y), None
+    dropped = int((~usable).sum())
+    if weighted:
+        weight = np.arange(ROWS) % 5 / 3
+        x[::5, 0] = 1e30
+        usable &= weight > 0
+    held = np.resize(_held_out(ROWS, 0.2, 0), ROWS)
+    result = polytorch.fit(x, y, 3, sample_weight=weight, missing="drop", validation=0.2)
+    assert_fits_only(result, usable & ~held, x, y, weight)
+    held &= usable
+    errors = (result.predict(x[held]) - y[held]) ** 2
+    assert (result.dropped_rows, result.validation_rows) == (dropped, held.sum())
+    assert result.validation_rmse**2 == pytest.approx(
+        np.average(errors, weights=weight[held] if weighted else None)
+    )
+
+
+@pytest.mark.parametrize("striped", [False, True])
+def test_gaps_in_step_with_the_stripes_mislead_nothing(striped):
+    x, y = problems.make(problems.uniform, 0, ROWS, 2)
+    starts, length = Stripes.across(ROWS, 1 / 4)
+    kept = np.full(ROWS, not striped) | (striped & (np.arange(ROWS) % 3 > 0))
+    kept[starts[:, None] + np.arange(length)] = striped
+    y[~kept] = np.nan
+    assert_fits_only(polytorch.fit(x, y, 2, missing="drop"), kept, x, y)
+
+
+@pytest.mark.filterwarnings("ignore::polytorch.errors.ExtrapolationWarning")
+def test_held_out_rows_have_no_say():
+    x, y = problems.make(problems.uniform, 0, ROWS, 2)
+    before = polytorch.fit(x, y, 3, validation=0.2).coefficients()
+    held = np.resize(_held_out(SPLIT_PERIOD, 0.2, 0), ROWS)
+    x[held], y[held] = 1e6, -1e9
+    assert polytorch.fit(x, y, 3, validation=0.2).coefficients() == before
+
+
+@pytest.mark.parametrize("row", [3, ROWS])
+def test_a_bad_value_is_still_found(row):
+    x, y = problems.make(problems.uniform, 0, 2 * ROWS, 2)
+    y[5], x[row, 1] = np.nan, np.inf
+    with pytest.raises(InputError, match=f"row {row}: 'x1' is infinite"):
+        polytorch.fit(x, y, 3, missing="drop", validation=0.2)
+
+
+def test_no_copy_is_made():
+    x, y = problems.make(problems.uniform, 0, 10 * ROWS, 2)
+    y[::1_000] = np.nan
+    polytorch.fit(x, y, 3, missing="drop")
+    tracemalloc.start()
+    try:
+        polytorch.fit(x, y, 3, missing="drop")
+        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2
+    finally:
+        tracemalloc.stop()
