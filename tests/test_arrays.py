@@ -217,7 +217,6 @@ def test_pandas_nullable_types(dtype):
         pd.Series(DATES),
         pd.date_range("2024-02-25", periods=10),
         pd.period_range("2024-02-25", periods=10),
-        pd.Series(pd.date_range("2024-02-25 01:00", periods=10, tz="Europe/Paris")),
         pl.Series(DATES),
     ],
 )

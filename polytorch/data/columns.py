@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -16,11 +17,16 @@ Kind = Literal["number", "date", "time"]  # a time is a time of day or a duratio
 
 UNITS: dict[str, Literal["D", "h", "s"]] = {"day": "D", "hour": "h", "second": "s"}
 MIDNIGHT = "00:00"
+ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 LISTED_NAMES = 20
 EXACT_WHOLE = 2**53
 FEWEST_STEPS = 500_000  # of float64 across a column, for rounding to stay within a millionth of its span
 GARBLED = "\N{REPLACEMENT CHARACTER}"  # stands for bytes that do not decode
 SET_ENCODING = "set `encoding`, perhaps to cp1252"
+
+
+class Zoned(np.ndarray):
+    """Moments that had a time zone, in UTC. NumPy's own types cannot tell them from local times."""
 
 
 def fold(name: str) -> str:
@@ -69,7 +75,7 @@ def describe(name: str, values: np.ndarray) -> Column:
         refuse_rounding(name, values)
         return Column(name)
     _refuse_months(name, values)
-    known = values[~np.isnat(values)]
+    known = np.asarray(values)[~np.isnat(values)]
     if len(known) == 0:
         raise InputError(f"column {name!r} has no values; leave it out")
     span = (known.max() - known.min()).astype("m8[s]")
@@ -79,7 +85,7 @@ def describe(name: str, values: np.ndarray) -> Column:
     if unit != "day" and (known == known.astype("M8[D]")).all():
         unit = "day"
     origin = known.min().astype(f"M8[{UNITS[unit]}]").astype("M8[D]" if unit == "day" else "M8[s]")
-    return Column(name, origin=str(origin), unit=unit)
+    return Column(name, origin=str(origin), unit=unit, zoned=isinstance(values, Zoned))
 
 
 def refuse_rounding(name: str, values: np.ndarray) -> None:
@@ -112,6 +118,18 @@ def check_kind(column: Column, found: Kind) -> None:
         raise InputError(f"column {column.name!r} holds {found}s, but the model needs {wanted}s there")
 
 
+def check_zone(column: Column, zoned: bool, place: str = "") -> None:
+    if column.zoned not in (None, zoned):
+        raise mixed_zones(f"{place}column {column.name!r}", zoned, "the model's first training rows")
+
+
+def mixed_zones(place: str, zoned: bool, others: str = "other rows") -> InputError:
+    return InputError(
+        f"{place} has {'a' if zoned else 'no'} time zone, unlike {others}, so the times could be hours "
+        "apart; give a zone to all (with tz_localize, or as in 18:30+01:00) or to none"
+    )
+
+
 def to_numbers(values: np.ndarray, column: Column) -> np.ndarray:
     """Numbers as they are, and dates or times counted in the column's unit from its origin."""
     if values.dtype.kind not in "Mm":
@@ -120,6 +138,8 @@ def to_numbers(values: np.ndarray, column: Column) -> np.ndarray:
         return values
     check_kind(column, "date" if values.dtype.kind == "M" else "time")
     _refuse_months(column.name, values)
+    if not np.isnat(values).all():
+        check_zone(column, isinstance(values, Zoned))
     elapsed = values - np.datetime64(column.origin) if values.dtype.kind == "M" else values
     return elapsed / np.timedelta64(1, UNITS[str(column.unit)])
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.data.columns import EXACT_WHOLE, describe, find_each, listed, to_numbers
+from polytorch.data.columns import EXACT_WHOLE, Zoned, describe, find_each, listed, mixed_zones, to_numbers
 from polytorch.data.schema import Column, Schema, numbered
 from polytorch.data.source import BATCH_BYTES
 from polytorch.errors import InputError
@@ -100,16 +100,17 @@ def as_frame(data: Any) -> Frame | None:
     pandas, polars, arrow = map(sys.modules.get, ("pandas", "polars", "pyarrow"))
     if arrow and isinstance(data, arrow.Table | arrow.RecordBatch):
         return _arrow_frame(arrow.table(data))
+    if arrow and isinstance(data, arrow.Array | arrow.ChunkedArray):
+        return replace(_arrow_frame(arrow.table({"": data})), flat=True)
     if pandas and isinstance(data, pandas.DataFrame):
         return _pandas_frame(data)
     if pandas and isinstance(data, pandas.Series | pandas.Index):
         frame = Frame([_pandas_series(data)], len(data), _names([data.name]), flat=True)
     elif polars and isinstance(data, polars.DataFrame):
         few = math.prod(data.shape) <= FEW_VALUES
-        series = [column.to_numpy().__getitem__ if few else _sliced_series(column) for column in data]
-        return Frame(series, len(data), _names(data.columns))
+        return Frame([_polars_series(column, few) for column in data], len(data), _names(data.columns))
     elif polars and isinstance(data, polars.Series):
-        frame = Frame([_sliced_series(data)], len(data), _names([data.name]), flat=True)
+        frame = Frame([_polars_series(data)], len(data), _names([data.name]), flat=True)
     else:
         return None
     if _is_float(data.dtype):
@@ -155,7 +156,7 @@ def _pandas_series(column: Any) -> Series:
     if isinstance(dtype, np.dtype) and dtype.kind != "O":
         return column.to_numpy().__getitem__
     if getattr(dtype, "tz", None) is not None:
-        return lambda rows: values[rows].tz_convert(None).to_numpy()
+        return lambda rows: values[rows].tz_convert(None).to_numpy().view(Zoned)
     if dtype.kind in "iu" and not column.hasnans:
         return lambda rows: values[rows].to_numpy(dtype.type)
     if dtype.kind in "fiub":
@@ -178,11 +179,17 @@ def _arrow_frame(table: Any) -> Frame:
         each.cast(each.type.value_type) if hasattr(each.type, "index_type") else each
         for each in table.columns
     ]
-    return Frame(list(map(_sliced_series, columns)), len(table), _names(table.column_names))
+    series = [_sliced_series(each, getattr(each.type, "tz", None)) for each in columns]
+    return Frame(series, len(table), _names(table.column_names))
 
 
-def _sliced_series(column: Any) -> Series:
-    return lambda rows: column[rows].to_numpy()
+def _polars_series(column: Any, at_once: bool = False) -> Series:
+    zone = getattr(column.dtype, "time_zone", None)
+    return column.to_numpy().__getitem__ if at_once and not zone else _sliced_series(column, zone)
+
+
+def _sliced_series(column: Any, zone: str | None) -> Series:
+    return lambda rows: column[rows].to_numpy().view(Zoned if zone else np.ndarray)
 
 
 def _typed(values: np.ndarray, name: str, start: int) -> np.ndarray:
@@ -202,7 +209,14 @@ def _typed(values: np.ndarray, name: str, start: int) -> np.ndarray:
             raise InputError(
                 f"row {start + row}, column {name!r}: {values[row]!r} is not {wanted}; convert it"
             )
-    return np.array(plain, dtype=kind)
+    typed = np.array(plain, dtype=kind)
+    if kind is not np.datetime64:
+        return typed
+    rows = np.flatnonzero(~np.isnat(typed))
+    zoned = [getattr(value, "tzinfo", None) is not None for value in values[rows]]
+    if len(set(zoned)) > 1:
+        raise mixed_zones(f"row {start + rows[zoned.index(not zoned[0])]}, column {name!r}", not zoned[0])
+    return typed.view(Zoned) if any(zoned) else typed
 
 
 def _plain(value: Any) -> Any:

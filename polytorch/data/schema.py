@@ -11,6 +11,7 @@ class Column:
     origin: str | None = None  # for dates and times: the ISO moment that the model sees as zero
     unit: str | None = None  # for dates and times: what the model sees as one, such as "day"
     position: int | None = None  # its place in the training file, if that file had no header
+    zoned: bool | None = field(default=None, compare=False)  # for dates: whether they had a time zone
     # How a text file wrote it, which decides where a new file can be read in two ways.
     decimal: str | None = field(default=None, compare=False)
     date_format: str | None = field(default=None, compare=False)

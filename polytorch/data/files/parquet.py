@@ -13,7 +13,7 @@ from typing import Any
 import duckdb
 import numpy as np
 
-from polytorch.data.columns import Kind, take_logs
+from polytorch.data.columns import Kind, check_zone, take_logs
 from polytorch.data.files.arrow import MICROSECONDS, hidden_types
 from polytorch.data.files.database import connect, fetch, identifier, literals
 from polytorch.data.files.source import FileSource, in_pieces, streamed_rows
@@ -114,6 +114,8 @@ class ParquetTable(Table):
                     row = start + int(np.ma.getmaskarray(values).argmax())
                     [[cell]] = self._fetch([self.cells[positions[index]]], self._range(row, row + 1))
                     raise spellings[index].complaint(self._locate(row), selection.columns[index].name, cell)
+                if spellings[index].kind == "date" and not np.isnan(values).all():  # to name the file
+                    check_zone(selection.columns[index], spellings[index].zoned, f"{self._locate(start)}, ")
             raw = map(Spelling.values, spellings, map(np.asarray, columns), selection.columns, strict=True)
             matrix = selection.encode(raw, stop - start)
             return take_logs(matrix, selection.columns, lambda row: self._locate(start + row))
@@ -159,7 +161,8 @@ class ParquetTable(Table):
         if stored in MICROSECONDS:
             value = f"({cell}::DOUBLE * {MICROSECONDS[stored]})"
         # A marker such as -99.9 matches a float32 only in that precision.
-        return Spelling(kind), f"coalesce({value}::{'FLOAT' if stored == 'FLOAT' else 'DOUBLE'}, 'NaN')"
+        value = f"coalesce({value}::{'FLOAT' if stored == 'FLOAT' else 'DOUBLE'}, 'NaN')"
+        return Spelling(kind, zoned=stored.endswith("TIME ZONE")), value
 
     def _head(self, position: int, expression: str, stored: str) -> np.ndarray:
         """From the files in which the column has this type."""

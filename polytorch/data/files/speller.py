@@ -28,7 +28,7 @@ DAYS += [
 ]
 TIMES = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%H.%M.%S", "%I:%M:%S %p", "%I:%M %p")
 MOSTLY = 0.9  # of a column of whole numbers, for them to count as dates
-ISO = Spelling("date")
+ISO = (Spelling("date"), Spelling("date", zoned=True))
 
 
 class Speller:
@@ -108,7 +108,7 @@ class Speller:
             cells, chosen = self.samples[position], self.reading.date_format
             self._calendars[position] = self._as_chosen[position]
             if not self._calendars[position] and any(map(MOMENT.fullmatch, _spread(cells)[:20])):
-                usual = [ISO, Spelling("time", formats=TIMES), *([] if chosen else map(_dated, DAYS))]
+                usual = [*ISO, Spelling("time", formats=TIMES), *([] if chosen else map(_dated, DAYS))]
                 likely = [spelling for spelling, _ in self._best(usual, _spread(cells))]
                 self._calendars[position] = self._best(likely, cells)
         return self._calendars[position]
@@ -202,6 +202,5 @@ def _dated(form: str) -> Spelling:
     """Dates in this form, each with or without a time of day."""
     if not re.search("%[yY]", form):
         return Spelling("time", formats=(form,))
-    return Spelling(
-        "date", formats=(form,) if re.search("%[HI]", form) else (form, *(f"{form} {time}" for time in TIMES))
-    )
+    formats = (form,) if re.search("%[HI]", form) else (form, *(f"{form} {time}" for time in TIMES))
+    return Spelling("date", formats=formats, zoned=re.search("%z|Z|UTC|GMT", form) is not None)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from polytorch.data.columns import GARBLED, SET_ENCODING, Kind, kind_of
+from polytorch.data.columns import GARBLED, ISO_DATE, SET_ENCODING, Kind, Zoned, kind_of, mixed_zones
 from polytorch.data.files.cells import MOMENT, NUMBERS, SPACES, THOUSANDS, is_number
 from polytorch.data.files.database import literal, literals
 from polytorch.data.schema import Column
 from polytorch.errors import InputError
 
 DURATION = r"\d{2,6}:[0-5]\d:[0-5]\d(\.\d+)?"  # past what a clock shows
+ZONE = ":[0-9.]+ ?[-+A-Za-z]"  # whatever follows the time in ISO 8601
 UNDERSCORED, THREE_DECIMALS = re.compile(rb"_(?<=\d_)\d"), re.compile(rb"\.\d{3}(?![\d.])")
 DOUBTFUL_YEAR = 2050  # from here on, spreadsheets and C disagree on the century of two digits
 ANTIQUITY = int(np.datetime64("1000-01-01", "us").astype(np.int64))
@@ -25,6 +26,7 @@ class Spelling:
     kind: Kind
     decimal: str = "."
     formats: tuple[str, ...] = ()  # for dates, none means ISO 8601
+    zoned: bool = False  # dates with a time zone, which no column mixes with those without
     first_year: int | None = None  # that two digits can stand for, if the user has said
     # What the sample left open. A later cell that it makes a difference to cannot be read.
     rivals: tuple[Spelling, ...] = ()  # other orders of day, month and year
@@ -73,10 +75,9 @@ class Spelling:
             if self.first_year and self._has_short_years:
                 years = f"{self.first_year} + (year({moment}) + {100 - self.first_year % 100}) % 100"
                 moment = f"{moment} + to_years(({years} - year({moment}))::INTEGER)"
-        else:  # reading a time zone is slow, so only cells that end in one pay for it
-            zoned = f"TRY_CAST({cell} AS TIMESTAMPTZ)::TIMESTAMP"
-            has_zone = f"regexp_matches({cell}, ':[0-9.]+ ?[-+A-Za-z]')"
-            moment = f"CASE WHEN {has_zone} THEN {zoned} ELSE TRY_CAST({cell} AS TIMESTAMP) END"
+        else:
+            moment = f"TRY_CAST({cell} AS {'TIMESTAMPTZ' if self.zoned else 'TIMESTAMP'})::TIMESTAMP"
+            moment = f"CASE WHEN regexp_matches({cell}, '{ZONE}') = {self.zoned} THEN {moment} END"
         # %Y would take the 24 of 01/02/24 for a year in antiquity.
         value = f"nullif(greatest(epoch_us({moment}), {ANTIQUITY}), {ANTIQUITY})"
         differs = " OR ".join(f"{rival._microseconds(cell)} <> {value}" for rival in self.rivals)
@@ -87,7 +88,8 @@ class Spelling:
         if self.kind == "number":
             return doubles
         elapsed = doubles * np.timedelta64(1, "us")
-        return elapsed if self.kind == "time" else np.datetime64(0, "us") + elapsed
+        values = elapsed if self.kind == "time" else np.datetime64(0, "us") + elapsed
+        return values.view(Zoned) if self.zoned else values
 
     def values(self, doubles: np.ndarray, column: Column) -> np.ndarray:
         """`typed`, once the century of the years is beyond doubt."""
@@ -110,6 +112,9 @@ class Spelling:
         return rf"[-+]?[1-9]\d{{0,2}}[{self.open_marks}]\d{{3}}"
 
     def complaint(self, place: str, name: str, cell: str) -> InputError:
+        is_iso = self.kind == "date" and not self.formats and ISO_DATE.match(cell.strip())
+        if is_iso and bool(re.search(ZONE, cell)) != self.zoned:
+            return mixed_zones(f"{place}, column {name!r}: {cell!r}", not self.zoned)
         if self.rivals and MOMENT.fullmatch(cell.strip()):
             return InputError(
                 f"{place}, column {name!r}: the first rows fit two forms of date, which differ on {cell!r}; "
@@ -139,7 +144,7 @@ def two_numbers(place: str, cell: str) -> InputError:
 
 def _refuse_doubtful_century(dates: np.ndarray, column: Column) -> None:
     """Two digits are read as 1969 to 2068. A century more or less may suit the other years better."""
-    years = np.unique(dates[~np.isnat(dates)].astype("M8[Y]").astype(int)) + 1970
+    years = np.unique(np.asarray(dates)[~np.isnat(dates)].astype("M8[Y]").astype(int)) + 1970
     if not len(years):
         return
     origin = int(str(column.origin)[:4]) if kind_of(column) == "date" else years[0]
