@@ -241,3 +241,28 @@ def test_two_likely_sheets_need_the_option(tmp_path):
     with pytest.raises(InputError, match=r"set `sheet`.*'Old', 'New'"):
         open_path(path)
     assert values(open_path(path, sheet="new")).tolist() == [[3, 4]]
+
+
+@pytest.mark.parametrize("index", ["id", ["id", "site"]])
+def test_a_pandas_index_is_an_input_only_by_name_or_for_want_of_another(index, tmp_path):
+    frame = pd.DataFrame({"id": [7, 3, 4], "site": [1, 1, 2], "x": [0.5, 1, 2], "y": 1.0}).set_index(index)
+    frame.to_parquet(path := tmp_path / "a.parquet")
+    assert (values(open_path(path)) == pd.read_parquet(path).to_numpy()).all()
+    assert values(open_path(path, inputs="id"))[:, 0].tolist() == [7, 3, 4]
+    frame[["y"]].to_parquet(path)
+    assert values(open_path(path))[:, 0].tolist() == [7, 3, 4]
+
+
+def test_an_index_of_dates_is_the_input_of_a_time_series(tmp_path):
+    series = pd.DataFrame({"y": 1.0}, pd.date_range("2024-03-01", periods=3, name="day"))
+    series.to_parquet(path := tmp_path / "a.parquet")
+    assert values(open_path(path))[:, 0].tolist() == [0, 1, 2]
+    series.assign(due=series.index[::-1]).to_parquet(path)
+    assert values(open_path(path)).tolist() == [[2, 1], [1, 1], [0, 1]]
+
+
+@pytest.mark.parametrize("inputs", [(), "Year"])
+def test_an_index_that_pandas_did_not_store(inputs, tmp_path):
+    pd.DataFrame({"y": 1.0}, pd.RangeIndex(2000, 2005, name="year")).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=r"index 'year'.*index=True"):
+        open_path(tmp_path / "a.parquet", inputs=inputs)

@@ -4,6 +4,7 @@ import base64
 import bisect
 import glob
 import itertools
+import json
 import re
 from collections.abc import Sequence
 from functools import cache
@@ -66,6 +67,7 @@ class ParquetTable(Table):
             self._refuse_hidden(outer)
         self.cells, self.width = list(map(identifier, self.fields)), len(self.fields)
         self.names = given_names(reading.names, self.width, self.label) or self.fields
+        self._find_index()
         # A file with no values in a column may call it numbers, so any other type comes first.
         self.types = [
             min(
@@ -123,6 +125,12 @@ class ParquetTable(Table):
         step = streamed_rows(8 * len(positions))
         matrix = in_pieces(piece, sorted({*self.starts, *range(0, self.starts[-1], step)}), len(positions))
         return FileSource(selection, self.starts[-1], matrix, self._locate)
+
+    def _find_index(self) -> None:
+        notes = self._by_file("decode(value)", "parquet_kv_metadata", "key = 'pandas'")
+        levels = json.loads(notes[self.files[0]] or "{}").get("index_columns", [])
+        self.index = [at for at, field in enumerate(self.fields) if field in levels]
+        self.unstored_index = next((str(each["name"] or "") for each in levels if isinstance(each, dict)), "")
 
     def _refuse_hidden(self, keys: Sequence[str]) -> None:
         """A folder's value hides a stored column of the same name, which is harmless if that is constant."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from polytorch.data.columns import GARBLED, SET_ENCODING, describe, find, find_each, search, with_logs
+from polytorch.data.columns import GARBLED, SET_ENCODING, describe, find, find_each, fold, search, with_logs
 from polytorch.data.files.cells import as_number, is_number, is_value
 from polytorch.data.files.table import Selection, Table
 from polytorch.data.schema import Column, Schema, numbered
@@ -20,6 +20,7 @@ def select_for_training(table: Table, settings: DataSettings) -> Selection:
             f"`date_format` {settings.date_format} fits no column of {table.label}; "
             "it reads text in just that form, with its leading zeros"
         )
+    _refuse_unstored_index(table, settings.inputs)
     targets = [_position(table, name) for name in settings.target]
     weight = [] if settings.weight is None else [_position(table, settings.weight)]
     inputs = [_position(table, name) for name in settings.inputs] or _default_inputs(table, targets + weight)
@@ -64,6 +65,7 @@ def select_for_training(table: Table, settings: DataSettings) -> Selection:
 
 def select_for_prediction(table: Table, schema: Schema, reading: ReadSettings) -> Selection:
     wanted = [column.name for column in schema.inputs]
+    _refuse_unstored_index(table, wanted)
     trained = [column.position for column in schema.inputs if column.position is not None]
     if table.names and (schema.named or all(search(name, table.names) is not None for name in wanted)):
         positions = find_each(wanted, table.names, table.label)
@@ -127,15 +129,27 @@ def _position(table: Table, name: str) -> int:
 
 
 def _default_inputs(table: Table, taken: Sequence[int]) -> list[int]:
-    """Every other column of numbers or, where there is none, of dates."""
+    """Every other column of numbers or, where there is none, of dates. A saved index comes last."""
     others = [each for each in range(table.width) if each not in taken]
     labelled = [each for each in others if not table.names or table.names[each] not in ROW_LABELS]
-    for candidates, kinds in ((labelled, ("number",)), (others, ("date", "time")), (others, ("number",))):
+    labelled = [each for each in labelled if each not in table.index]
+    numbers, dates = ("number",), ("date", "time")
+    for candidates, kinds in ((labelled, numbers), (labelled, dates), (others, dates), (others, numbers)):
         if inputs := [each for each in candidates if table.kind(each) in kinds]:
             return inputs
     if all(map(table.starts_empty, range(table.width))):
         raise InputError(f"{table.label} has no rows")
+    _refuse_unstored_index(table, [table.unstored_index])
     raise InputError(f"{table.label} has no other column of numbers or dates to predict from; set `inputs`")
+
+
+def _refuse_unstored_index(table: Table, wanted: Sequence[str]) -> None:
+    name = table.unstored_index
+    if name and search(name, table.names or ()) is None and fold(name) in map(fold, wanted):
+        raise InputError(
+            f"pandas saved the index {name!r} of {table.label} as a range, not as a column; "
+            "save it again with to_parquet(..., index=True)"
+        )
 
 
 def _names(table: Table, positions: Sequence[int], stand_ins: Sequence[Column]) -> list[str]:

@@ -41,6 +41,8 @@ class Table(ABC):
     label: str  # the file, for messages
     width: int
     names: Sequence[str] | None
+    index: Sequence[int] = ()  # the columns that pandas would read as its index
+    unstored_index = ""  # the name of an index that pandas saved as a range, with no column
 
     @abstractmethod
     def kind(self, position: int) -> Kind | None:
