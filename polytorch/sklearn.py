@@ -98,6 +98,10 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _inputs(self, X: Any, y: Any = "no_validation", reset: bool = False) -> Frame | np.ndarray:
         """scikit-learn checks the shape and the names. The columns keep their types for polytorch."""
         frame = as_frame(X)
+        if frame is not None and isinstance(X, list | tuple):  # records, whose names scikit-learn cannot see
+            if reset:
+                validate_data(self, np.empty((0, len(frame.series))), y, skip_check_array=True)
+            return frame
         rows = self._array(X, "X") if frame is None or frame.flat else frame
         validate_data(self, X, y, reset=reset, skip_check_array=True)
         names = list(self.feature_names_in_) if reset and hasattr(self, "feature_names_in_") else None

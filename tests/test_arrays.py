@@ -271,3 +271,25 @@ def test_long_integers_are_refused_only_where_rounding_would_hide_their_differen
     with pytest.raises(InputError, match="'x' has whole numbers near 1700000000000000000"):
         fit(convert(17 * 10**17 + 100 * steps), steps, degree=1)
     assert fit(convert(17 * 10**17 + 10**9 * steps), steps, degree=1).rmse < 1e-9
+
+
+RECORDS = {
+    "named tuples": lambda frame: list(frame.itertuples(index=False)),
+    "dicts": lambda frame: frame.to_dict("records"),
+    "pandas rows": lambda frame: [row for _, row in frame.iterrows()],
+}
+
+
+@pytest.mark.parametrize("form", RECORDS.values(), ids=RECORDS)
+def test_records_are_matched_by_name(form):
+    frame = pd.DataFrame(X, columns=["a", "b"])
+    for training in (frame, form(frame)):
+        schema = as_source(training, Y).schema
+        mixed = form(frame[["b", "a"]][:3]) + form(frame.assign(note="text")[3:])
+        for rows in (form(frame[["b", "a"]]), mixed):
+            assert everything(as_inputs(rows, schema)).x.tolist() == X.tolist()
+        with pytest.raises(InputError, match="no column 'b'"):
+            as_inputs(form(frame.rename(columns={"b": "c"})), schema)
+    assert everything(as_inputs(form(frame), as_source(X, Y).schema)).x.tolist() == X.tolist()
+    with pytest.raises(InputError, match="only some rows have names"):
+        as_inputs([*form(frame), (1, 2)], schema)

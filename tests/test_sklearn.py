@@ -14,6 +14,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from polytorch import InputError, RankWarning, fit
 from polytorch.settings import FitSettings
 from polytorch.sklearn import PolynomialRegressor
+from tests.test_arrays import RECORDS
 
 random = np.random.default_rng(0)
 X = random.normal(size=(200, 2))
@@ -132,3 +133,14 @@ def test_default_labels_in_any_order_go_by_position():
     labelled, y = pd.DataFrame(x, columns=[2, 0, 1]), x[:, 0] + 5 * x[:, 2] ** 2
     for first, second in ((labelled, pd.DataFrame(x)), (pd.DataFrame(x), labelled)):
         assert PolynomialRegressor().fit(first, y).score(second, y) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("form", RECORDS.values(), ids=RECORDS)
+def test_records_are_matched_by_name(form):
+    frame = pd.DataFrame(X[:, :2], columns=["a", "b"])
+    for training in (frame, form(frame)):
+        estimator = PolynomialRegressor(degree=1).fit(training, frame.a - frame.b)
+        assert estimator.n_features_in_ == 2
+        assert estimator.predict(form(frame[["b", "a"]])) == pytest.approx(X[:, 0] - X[:, 1])
+        with pytest.raises(ValueError, match="no column 'b'"):
+            estimator.predict(form(frame.rename(columns={"b": "c"})))

@@ -1,4 +1,4 @@
-"""Tables with a type for each column: pandas, Polars and Arrow, and arrays of dates, objects or records."""
+"""Tables with a type for each column: pandas, Polars, Arrow, records, and arrays of dates or objects."""
 
 import datetime
 import decimal
@@ -7,7 +7,8 @@ import numbers
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from functools import partial
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,8 @@ def as_frame(data: Any) -> Frame | None:
     """`data` as a frame, if it is one. A library that the user has not imported cannot have made it."""
     if isinstance(data, Frame):
         return data
+    if isinstance(data, list | tuple):
+        return _records_frame(data) if data and _fields(data[0]) else None
     pandas, polars, arrow = map(sys.modules.get, ("pandas", "polars", "pyarrow"))
     if arrow and isinstance(data, arrow.Table | arrow.RecordBatch):
         return _arrow_frame(arrow.table(data))
@@ -125,6 +128,28 @@ def array_frame(array: np.ndarray, flat: bool) -> Frame:
     if array.shape[1] > 1 or any(array.dtype[name].shape for name in names):
         raise InputError("a structured array needs one record to a row, and one value in each field")
     return Frame([array[name][:, 0].__getitem__ for name in names], len(array), names)
+
+
+def _fields(row: Any) -> dict[str, Any] | None:
+    """A named tuple, a dict or a row of a frame, by the names of its values."""
+    if hasattr(row, "_asdict"):
+        return dict(row._asdict())
+    return dict(row) if hasattr(row, "keys") and all(isinstance(key, str) for key in row.keys()) else None  # noqa: SIM118
+
+
+def _records_frame(rows: Sequence[Any]) -> Frame:
+    """As in pandas, a field that some rows lack is missing there."""
+    records = [fields for row in rows if (fields := _fields(row)) is not None]
+    if len(records) < len(rows):
+        raise InputError("only some rows have names for their values; give every row the same form")
+
+    def series(name: str, span: slice) -> np.ndarray:
+        values = [record.get(name) for record in records[span]]
+        numeric = all(issubclass(kind, numbers.Real) for kind in set(map(type, values)))
+        return np.array(values) if numeric else np.fromiter(values, object)
+
+    names = list(dict.fromkeys(chain.from_iterable(records)))
+    return Frame([partial(series, name) for name in names], len(records), names)
 
 
 def _is_float(dtype: Any) -> bool:
