@@ -46,7 +46,7 @@ def differentiate(result: Result, x: Any, order: int) -> Any:
         raise InputError(f"order should be a whole number from 1 up, not {order!r}")
     order = min(order, result.degree + 1)  # zero from there on
     batches = _inputs(result, as_inputs(x, result.schema), check_range=True)
-    chunks = (chunk for batch in batches for chunk in batch.split(CHUNK_VALUES // order))
+    chunks = (chunk for batch in batches for chunk in batch.x.split(CHUNK_VALUES // order))
     return _like(x, result, (derivative(result.model, chunk, order) for chunk in chunks))
 
 
@@ -66,7 +66,10 @@ def interval_batches(
     kind: IntervalKind = "prediction",
     weight: Any = None,
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Like `predict_batches`, with the lower and upper bounds. What cannot be given is refused at once."""
+    """Like `predict_batches`, with the lower and upper bounds. What cannot be given is refused at once.
+
+    Without a `weight`, each row has that of the source, or else 1.
+    """
     if kind not in get_args(IntervalKind):
         raise InputError(f"kind should be 'prediction' or 'confidence', not {kind!r}")
     inference = result.inference()
@@ -75,9 +78,14 @@ def interval_batches(
 
     def batches() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         done = 0
-        for x, predictions in _evaluated(result, source, check_range=True):
+        for rows, predictions in _evaluated(result, source, check_range=True):
+            x = rows.x
             variance = nimble(inference.leverage(x, kernels))
-            if kind == "prediction":
+            if kind == "prediction" and weight is None and rows.weight is not None:
+                if len(negative := (rows.weight < 0).nonzero()):
+                    raise InputError(f"{source.locate(done + int(negative[0]))} has a negative weight")
+                variance += nimble(1 / rows.weight)
+            elif kind == "prediction":
                 variance += 1 / weights[done : done + len(x)]
             done += len(x)
             variance **= 0.5
@@ -105,8 +113,8 @@ def _kernels(result: Result, source: Source) -> type[Kernels]:
     return choose_kernels(source.device, source.span, len(result.model.terms))
 
 
-def _evaluated(result: Result, source: Source, check_range: bool) -> Iterator[tuple[Tensor, Tensor]]:
-    """Batches of inputs with the polynomial's values, which are logarithms for a target in `log`."""
+def _evaluated(result: Result, source: Source, check_range: bool) -> Iterator[tuple[Rows, Tensor]]:
+    """Batches of rows with the polynomial's values, which are logarithms for a target in `log`."""
     model, basis = result.model, result.model.basis(source.device)
     kernels = _kernels(result, source)(basis)
     mean, scale = basis.numbers.target_center, basis.numbers.target_scale
@@ -115,11 +123,11 @@ def _evaluated(result: Result, source: Source, check_range: bool) -> Iterator[tu
     if folded:
         weights[0] += mean
     unused = [at for at, limit in enumerate(model.terms.limits) if not limit]
-    for x in _inputs(result, source, check_range):
-        predictions = kernels.evaluate(x, to_device(weights, source.device))
+    for rows in _inputs(result, source, check_range):
+        predictions = kernels.evaluate(rows.x, to_device(weights, source.device))
         if unused:
-            predictions[x[:, unused].isnan().any(1)] = torch.nan
-        yield x, predictions if folded else predictions.add_(basis.scales.target_center)
+            predictions[rows.x[:, unused].isnan().any(1)] = torch.nan
+        yield rows, predictions if folded else predictions.add_(basis.scales.target_center)
 
 
 def _without_logs(result: Result, values: Tensor) -> Tensor:
@@ -129,18 +137,19 @@ def _without_logs(result: Result, values: Tensor) -> Tensor:
     return values
 
 
-def _inputs(result: Result, source: Source, check_range: bool) -> Iterator[Tensor]:
+def _inputs(result: Result, source: Source, check_range: bool) -> Iterator[Rows]:
     low, high = np.array(result.input_low), np.array(result.input_high)
     low, high = low - RANGE_SLACK * (high - low), high + RANGE_SLACK * (high - low)
     kernels, rows, outside, culprits = _kernels(result, source), 0, 0, set[int]()
     for start in range(0, max(source.span, 1), source.batch_rows):
-        x = source.read(start, min(start + source.batch_rows, source.span)).x
+        batch = source.read(start, min(start + source.batch_rows, source.span))
+        x = batch.x
         rows += len(x)
         for block in _blocks(x, BLOCK_VALUES) if check_range and len(x) else ():
             if columns := _straying_columns(block, low, high, kernels):
                 outside += _count_outside(block, columns, low.tolist(), high.tolist())
                 culprits.update(columns)
-        yield x
+        yield batch
     if outside:
         names = [symbol(result.schema.inputs[at]) for at in sorted(culprits)]
         warn(

@@ -228,3 +228,37 @@ def test_lists_with_commas(degree, call):
     np.savetxt("three.csv", np.c_[X, np.cos(3 * X), Y], delimiter=",")
     printed = json.loads(call(f"fit three.csv --names a,b,c --target c --degree {degree} --json"))
     assert {each["term"] for each in printed["coefficients"]} == {"1", "a", "b", "a*b", "b^2"}
+
+
+WEIGHTS = np.linspace(0.01, 50, 40)
+
+
+@pytest.mark.parametrize(
+    ("header", "columns"), [("x,w,y", "--target y --weight w"), ("", "--target 2 --weight 1")]
+)
+def test_intervals_after_a_weighted_fit_match_statsmodels(call, header, columns):
+    np.savetxt("w.csv", np.c_[X, WEIGHTS, Y], delimiter=",", header=header, comments="")
+    np.savetxt("new.csv", X, header=header[:1], comments="")
+    call(f"fit w.csv {columns}")
+    polytorch.load("runs/w").save("model")
+    exact = sm.WLS(Y, np.vander(X, 3), WEIGHTS).fit()
+    for options, weights, side in (
+        ("w.csv --interval", WEIGHTS, "obs"),
+        ("w.csv --sample-weight 4", 4, "obs"),
+        ("new.csv --interval --sample-weight 4", 4, "obs"),
+        ("new.csv --kind confidence", 1, "mean"),
+    ):
+        expected = exact.get_prediction(np.vander(X, 3), weights=weights).summary_frame()[f"{side}_ci_upper"]
+        np.testing.assert_allclose(table(call(f"predict model {options}"))["upper"], expected, rtol=1e-8)
+    assert "--sample-weight" in call("predict model new.csv --interval", 1)
+    assert len(table(call("predict model new.csv"))["prediction"]) == 40
+
+
+def test_weights_that_are_missing_zero_or_negative(call):
+    polytorch.fit(X, Y, sample_weight=WEIGHTS).save("model")
+    Path("new.csv").write_text("x,sample_weight\n1,\n1,0\n")
+    printed = table(call("predict model new.csv --interval"))
+    np.testing.assert_equal(printed["upper"], [np.nan, np.inf])
+    assert np.isfinite(printed["prediction"]).all()
+    Path("new.csv").write_text("x,sample_weight\n1,1\n1,-2\n")
+    assert "line 3 of new.csv has a negative weight" in call("predict model new.csv --interval", 1)

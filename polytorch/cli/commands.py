@@ -120,6 +120,9 @@ def predict(
     interval: Annotated[bool, Option("--interval", help="Add the columns `lower` and `upper`.")] = False,
     level: Annotated[float | None, Option(help="The interval's coverage; by default 0.95.")] = None,
     kind: Annotated[Kind | None, Option(help="Bound a new value (the default), or the curve itself.")] = None,
+    sample_weight: Annotated[
+        float | None, Option(help="The weight of every new value, in place of the file's column of weights.")
+    ] = None,
     as_trained: Annotated[
         bool, Option("--as-trained", help="Read FILE with the reading options of the run's own file.")
     ] = False,
@@ -127,9 +130,12 @@ def predict(
 ) -> None:
     """Print CSV with a prediction for each row of a file."""
     result = polytorch.load(run)
-    source = open_rows(result, file, given(flags), as_trained)
-    if interval or kind or level is not None:
-        write_intervals(result, source, 0.95 if level is None else level, (kind or Kind.prediction).value)
+    if not kind and (interval or level is not None or sample_weight is not None):
+        kind = Kind.prediction
+    weighted = kind == Kind.prediction and sample_weight is None
+    source = open_rows(result, file, given(flags), as_trained, weighted)
+    if kind:
+        write_intervals(result, source, 0.95 if level is None else level, kind.value, sample_weight)
     else:
         write_predictions(result, source)
 

@@ -21,7 +21,7 @@ from polytorch.result import Result
 WRITTEN_ROWS = 65_536
 
 
-def open_rows(result: Result, file: str, flags: dict[str, Any], as_trained: bool) -> Source:
+def open_rows(result: Result, file: str, flags: dict[str, Any], as_trained: bool, weighted: bool) -> Source:
     """The run's reading options hold for its own file. In another, `skip` or `footer` could lose rows."""
     if result.run is not None and (result.run / CONFIG_FILE).is_file():
         data, kept = load_config(result.run / CONFIG_FILE).data, set(ReadSettings.model_fields)
@@ -37,7 +37,7 @@ def open_rows(result: Result, file: str, flags: dict[str, Any], as_trained: bool
             flags = data.model_dump(include=kept) | flags
     elif as_trained:
         raise InputError(f"--as-trained needs a run's folder, with its {CONFIG_FILE}")
-    return open_inputs(file, result.schema, ReadSettings.parse(flags))
+    return open_inputs(file, result.schema, ReadSettings.parse(flags), weighted)
 
 
 def _newer(file: Path, other: Path) -> bool:
@@ -49,9 +49,13 @@ def write_predictions(result: Result, source: Source) -> None:
 
 
 def write_intervals(
-    result: Result, source: Source, level: float, kind: Literal["prediction", "confidence"]
+    result: Result,
+    source: Source,
+    level: float,
+    kind: Literal["prediction", "confidence"],
+    weight: float | None,
 ) -> None:
-    batches = prediction.interval_batches(result, source, level, kind)
+    batches = prediction.interval_batches(result, source, level, kind, weight)
     _write(result, ["prediction", "lower", "upper"], (torch.stack(each, 2).flatten(1) for each in batches))
 
 

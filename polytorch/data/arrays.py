@@ -50,7 +50,8 @@ def as_source(x: Any, y: Any, weight: Any = None, *, log: str | Sequence[str] = 
         columns = with_logs(inputs.columns + targets.columns, [log] if isinstance(log, str) else log)
         width = len(inputs.columns)
         inputs, targets = inputs.logged(columns[:width]), targets.logged(columns[width:])
-    schema = Schema(inputs.columns, targets.columns, inputs.named, targets.flat)
+    weight_column = None if weights is None else weights.columns[0]
+    schema = Schema(inputs.columns, targets.columns, inputs.named, targets.flat, weight=weight_column)
     return _assemble(schema, inputs, targets, weights)
 
 

@@ -27,6 +27,7 @@ class Schema:
     flat: bool = False  # y was (rows,), so predictions are too
     missing_values: tuple[str, ...] = ()  # the training file's extra markers, which hold for new files too
     unused: tuple[str, ...] = ()  # the training file's columns that the default inputs passed over
+    weight: Column | None = None  # of a weighted fit, on which the interval for a new row depends
 
 
 @cache

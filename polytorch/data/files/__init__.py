@@ -67,12 +67,17 @@ def open_file(settings: DataSettings, workers: Workers | None = None) -> Iterato
         yield TrainingFile(table, select_for_training(table, settings), bool(workers and workers.count > 1))
 
 
-def open_inputs(path: str | Path, schema: Schema, reading: ReadSettings | None = None) -> Source:
-    """The rows of a file to predict for, one for each of its rows. Their `y` has no columns."""
+def open_inputs(
+    path: str | Path, schema: Schema, reading: ReadSettings | None = None, weighted: bool = False
+) -> Source:
+    """The rows of a file to predict for, one for each of its rows. Their `y` has no columns.
+
+    With `weighted`, they bring their weights if the fit had any.
+    """
     reading = reading or ReadSettings()
     reading = reading.model_copy(update={"missing_values": (*schema.missing_values, *reading.missing_values)})
     with _open_table(Path(path), reading, [column.name for column in schema.inputs]) as table:
-        source = table.source(select_for_prediction(table, schema, reading))
+        source = table.source(select_for_prediction(table, schema, reading, weighted))
         source.keep_if_small()
     return source
 

@@ -57,13 +57,14 @@ def select_for_training(table: Table, settings: DataSettings) -> Selection:
         flat=len(targets) == 1,
         missing_values=settings.missing_values,
         unused=_worth_naming(table, unused),
+        weight=columns[fitted] if weight else None,
     )
     _refuse_joined_markers(settings.missing_values, columns)
     missing = [_missing_numbers(settings.missing_values, column) for column in columns]
     return Selection(schema, positions, columns, missing, True, list(filter(table.starts_empty, unused)))
 
 
-def select_for_prediction(table: Table, schema: Schema, reading: ReadSettings) -> Selection:
+def select_for_prediction(table: Table, schema: Schema, reading: ReadSettings, weighted: bool) -> Selection:
     wanted = [column.name for column in schema.inputs]
     _refuse_unstored_index(table, wanted)
     trained = [column.position for column in schema.inputs if column.position is not None]
@@ -79,6 +80,14 @@ def select_for_prediction(table: Table, schema: Schema, reading: ReadSettings) -
             f"{', '.join(wanted)} in that order, or say which they are with a header or `names`"
         )
     columns = list(map(table.spelled, positions, schema.inputs, strict=True))
+    if weighted and (weight := schema.weight):
+        position = search(weight.name, table.names) if table.names else weight.position
+        if position is None or position in positions or position >= table.width:
+            raise InputError(
+                f"after a weighted fit an interval depends on the row's weight, but {table.label} has no "
+                f"column {weight.name!r}; add it, give --sample-weight for all rows, or use --kind confidence"
+            )
+        positions, columns = [*positions, position], [*columns, table.spelled(position, weight)]
     _refuse_joined_markers(
         [each for each in reading.missing_values if each not in schema.missing_values], columns
     )

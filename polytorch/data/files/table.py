@@ -16,7 +16,7 @@ RESIDENT_BYTES = 256 * 2**20
 
 @dataclass(frozen=True)
 class Selection:
-    """The columns to read: the inputs, then the targets and the weight unless it is for prediction."""
+    """The columns to read: the inputs, the targets unless it is for prediction, and any weight."""
 
     schema: Schema
     positions: Sequence[int]
