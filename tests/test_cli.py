@@ -2,8 +2,10 @@ import csv
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -262,3 +264,16 @@ def test_weights_that_are_missing_zero_or_negative(call):
     assert np.isfinite(printed["prediction"]).all()
     Path("new.csv").write_text("x,sample_weight\n1,1\n1,-2\n")
     assert "line 3 of new.csv has a negative weight" in call("predict model new.csv --interval", 1)
+
+
+def test_a_copied_run_knows_whether_its_file_has_changed(call):
+    Path("old.csv").write_text("n,x,y\na,1,2\nb,2,4\nTotal,3,6\n")
+    call("fit old.csv --target y --degree 1 --footer 1")
+    shutil.copytree("runs", "before", copy_function=shutil.copyfile)
+    assert table(call("predict before/old old.csv"))["prediction"] == pytest.approx([2, 4])
+    Path("old.csv").write_text("n,x,y\na,1,2\nb,2,5\nc,1.5,3\n")
+    shutil.copytree("runs", "after", copy_function=shutil.copyfile)
+    for file in Path("after/old/1").iterdir():
+        os.utime(file, (time.time() + 1,) * 2)  # past the clock's tick
+    assert table(call("predict after/old old.csv"))["prediction"] == pytest.approx([2, 4, 3])
+    assert "checksum" in call("fit old.csv --target y --degree 1 --footer 1 --output after --resume", 1)

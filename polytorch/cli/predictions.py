@@ -16,6 +16,7 @@ from polytorch.data.settings import ReadSettings
 from polytorch.data.source import Source
 from polytorch.errors import InputError
 from polytorch.experiment.config import CONFIG_FILE, load_config
+from polytorch.experiment.folders import written_since
 from polytorch.result import Result
 
 WRITTEN_ROWS = 65_536
@@ -26,7 +27,7 @@ def open_rows(result: Result, file: str, flags: dict[str, Any], as_trained: bool
     if result.run is not None and (result.run / CONFIG_FILE).is_file():
         data, kept = load_config(result.run / CONFIG_FILE).data, set(ReadSettings.model_fields)
         same = data.path and Path(data.path).resolve() == Path(file).resolve()
-        if same and not as_trained and Path(file).is_file() and _newer(Path(file), result.run / CONFIG_FILE):
+        if same and not as_trained and Path(file).is_file() and written_since(result.run, file):
             kept.remove("footer")  # rows may have been added since
             if data.skip and "skip" not in flags:
                 raise InputError(
@@ -38,10 +39,6 @@ def open_rows(result: Result, file: str, flags: dict[str, Any], as_trained: bool
     elif as_trained:
         raise InputError(f"--as-trained needs a run's folder, with its {CONFIG_FILE}")
     return open_inputs(file, result.schema, ReadSettings.parse(flags), weighted)
-
-
-def _newer(file: Path, other: Path) -> bool:
-    return file.stat().st_mtime > other.stat().st_mtime
 
 
 def write_predictions(result: Result, source: Source) -> None:

@@ -15,12 +15,20 @@ from polytorch.errors import InputError, PolytorchError
 from polytorch.experiment.checkpoint import Checkpoint
 from polytorch.experiment.config import CONFIG_FILE, Config, ConfigSource, data_files, load_config
 from polytorch.experiment.documents import flattened
-from polytorch.experiment.folders import LOCK_FILE, claim_folder, home_of, write_json
+from polytorch.experiment.folders import (
+    DATA_FILE,
+    LOCK_FILE,
+    STAMP,
+    claim_folder,
+    home_of,
+    stamp_of,
+    write_json,
+    written_since,
+)
 from polytorch.job import Job
 from polytorch.storage import MODEL_FILE, numbered_folders
 
 CHECKPOINT = "checkpoint"  # a folder that is there until the run has finished
-DATA_FILE = "data.json"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -28,6 +36,7 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class Attempt:
     folder: Path
     config: Config
+    stamp: list[int]  # of the data files, before they are read
 
     @property
     def finished(self) -> bool:
@@ -36,10 +45,11 @@ class Attempt:
     @property
     def outdated(self) -> bool:
         """Whether a data file has been touched since the run surveyed it."""
-        if self.config.data.path is None:
+        if (path := self.config.data.path) is None:
             return False
         surveyed = (self.folder / DATA_FILE).stat().st_mtime_ns
-        return any(file.stat().st_ctime_ns >= surveyed for file in data_files(self.config.data.path))
+        touched = any(file.stat().st_ctime_ns >= surveyed for file in data_files(path))
+        return touched or written_since(self.folder, path)
 
     def require_same_rows(self, job: Job, checksums: list[int]) -> None:
         """Refuse rows other than those of the first attempt, or note these if this is the first."""
@@ -56,9 +66,9 @@ class Attempt:
             "the checksum of the data's values": "-".join(f"{each:08x}" for each in checksums),
         }
         if file.exists():
-            _refuse_changes(self.folder, json.loads(file.read_bytes()), facts)
+            _refuse_changes(self.folder, json.loads(file.read_bytes()) | {STAMP: None}, facts)
         else:
-            write_json(file, facts)
+            write_json(file, facts | {STAMP: self.stamp})
 
     def take_up(self, job: Job) -> None:
         """Give the job this run's checkpoint. The fit will tell its history again, so old events go."""
@@ -80,13 +90,14 @@ def attempting(config: Config, source: ConfigSource, resume: bool) -> Iterator[A
     home = home_of(config.output, config.name)
     earlier = _run_to_resume(home, source) if resume else None
     folder = earlier or claim_folder(home)
+    attempt = Attempt(folder, config, stamp_of(config.data.path))
     try:
         with FileLock(folder / LOCK_FILE, timeout=0):
             if earlier:
                 _refuse_changes(folder, _settings(load_config(folder / CONFIG_FILE)), _settings(config))
             else:
                 config.save(folder)
-            yield Attempt(folder, config)
+            yield attempt
     except Timeout:
         raise InputError(f"another process is at work in {folder}; wait for it, or stop it first") from None
     except InputError:
@@ -94,7 +105,7 @@ def attempting(config: Config, source: ConfigSource, resume: bool) -> Iterator[A
             shutil.rmtree(folder)
         raise
     except OSError as error:
-        if error.errno not in NO_ROOM or Attempt(folder, config).finished:
+        if error.errno not in NO_ROOM or attempt.finished:
             raise
         raise PolytorchError(
             f"cannot write to {folder}: {error.strerror}; free some space, then continue with --resume"

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from polytorch.atomic import write_atomically
+from polytorch.experiment.config import data_files
 from polytorch.storage import numbered_folders
 
 METRICS_FILE = "metrics.json"
+DATA_FILE = "data.json"
+STAMP = "stamp"  # its key for the state of the data files
 LOCK_FILE = ".lock"
 # What a file system would read as something other than a name. So is %, to keep different names apart.
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|%]|^\.')
@@ -34,6 +37,18 @@ def claim_folder(home: Path) -> Path:
         with suppress(FileExistsError):
             (home / str(number)).mkdir()
             return home / str(number)
+
+
+def stamp_of(path: str | None) -> list[int]:
+    """The size of the data files, and when they were last written to."""
+    states = [file.stat() for file in data_files(path)] if path else []
+    return [sum(each.st_size for each in states), max((each.st_mtime_ns for each in states), default=0)]
+
+
+def written_since(run: Path, path: str) -> bool:
+    """Whether the data may have changed since the run read them. Its own files' times are lost in a copy."""
+    file = run / DATA_FILE
+    return not file.is_file() or json.loads(file.read_bytes()).get(STAMP) != stamp_of(path)
 
 
 def write_json(path: Path, value: Any) -> None:
