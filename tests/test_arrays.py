@@ -293,3 +293,21 @@ def test_records_are_matched_by_name(form):
     assert everything(as_inputs(form(frame), as_source(X, Y).schema)).x.tolist() == X.tolist()
     with pytest.raises(InputError, match="only some rows have names"):
         as_inputs([*form(frame), (1, 2)], schema)
+
+
+@pytest.mark.parametrize("inputs", [["a"], ["a", "b"]])
+@pytest.mark.parametrize("row", [0, 3])
+def test_one_row_of_a_frame_is_not_taken_for_a_column(inputs, row):
+    frame = pd.DataFrame(X, columns=["a", "b"])
+    schema = as_source(frame[inputs], Y).schema
+    with pytest.raises(InputError, match=r"one row.*\[x\]"):
+        as_inputs(frame.iloc[row], schema)
+    assert everything(as_inputs([frame.iloc[row]], schema)).x.tolist() == [X[row, : len(inputs)].tolist()]
+    with pytest.raises(InputError, match=r"one row.*\[x\]"):
+        as_inputs(frame.iloc[row], as_source(X, Y).schema)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_dates_as_text_are_named_as_such(library):
+    with pytest.raises(InputError, match=r"'2024-02-25' is a date written as text.*to_datetime"):
+        as_source(library.DataFrame({"day": list(map(str, DATES))}), range(10))

@@ -446,3 +446,12 @@ def test_durations_may_pass_a_day(save):
         1.25,
         6,
     ]
+
+
+@pytest.mark.parametrize("cells", [["1:30", "12:00", "25:30"], ["25:30", "100:00", "48:15"]])
+def test_a_duration_past_a_day_needs_its_seconds(cells, save):
+    with pytest.raises(InputError, match=r"'25:30' may be hours and minutes.*25:30:00 or 0:25:30"):
+        open_path(save("x,y\n" + "".join(f"{cell},1\n" for cell in cells)), inputs="x")
+    source = open_path(save("x,y\n" + "".join(f"{cell}:00,1\n" for cell in cells)))
+    per_hour = {"hour": 1, "day": 1 / 24}[source.schema.inputs[0].unit]
+    assert values(source)[cells.index("25:30"), 0] == pytest.approx(25.5 * per_hour)

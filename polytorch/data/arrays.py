@@ -199,7 +199,9 @@ def _array_values(array: np.ndarray, role: str) -> Tensor | Callable[[int, int],
     if array.dtype.kind == "c":
         raise InputError(f"{role} is complex; give its real and imaginary parts as separate columns")
     if array.dtype.kind not in "fiub":
-        raise InputError(f"{role} holds text or other values that are not numbers; convert it to numbers")
+        raise InputError(
+            f"{role} holds text or other values that are not numbers; convert it to numbers or dates"
+        )
     mapping = shared_mapping(array)
     if mapping is None and _viewable(array):
         return _view(array)

@@ -5,7 +5,7 @@ import decimal
 import math
 import numbers
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, product
@@ -15,7 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.data.columns import EXACT_WHOLE, Zoned, describe, find_each, listed, mixed_zones, to_numbers
+from polytorch.data.columns import (
+    EXACT_WHOLE,
+    ISO_DATE,
+    Zoned,
+    describe,
+    find_each,
+    listed,
+    mixed_zones,
+    to_numbers,
+)
 from polytorch.data.schema import Column, Schema, numbered
 from polytorch.data.source import BATCH_BYTES
 from polytorch.errors import InputError
@@ -35,6 +44,7 @@ class Frame:
     flat: bool = False
     floats: Callable[[], np.ndarray | None] = lambda: None  # all columns at once, where that is cheap
     numbered: bool = False  # its columns have pandas' default labels: 0, 1, 2
+    row_labels: Container[str] = ()  # of a pandas Series, which may be a row rather than a column
 
     @property
     def shuffled(self) -> bool:
@@ -44,6 +54,10 @@ class Frame:
     def matching(self, schema: Schema) -> Frame:
         """The model's inputs among these columns: by name if both sides have names."""
         names, wanted = self.names, [column.name for column in schema.inputs]
+        if self.flat and (len(wanted) > 1 or (schema.named and wanted[0] in self.row_labels)):
+            raise InputError(
+                f"x has one axis, so it is read as a column; for one row with {listed(wanted)}, give [x]"
+            )
         if self.numbered and set(wanted) <= set(labels := _default_labels(len(self.series))):
             names = labels  # the model was fitted to some of these columns, or to all in another order
         if not schema.named and names and self.shuffled and len(names) == len(wanted):
@@ -108,7 +122,8 @@ def as_frame(data: Any) -> Frame | None:
     if pandas and isinstance(data, pandas.DataFrame):
         return _pandas_frame(data)
     if pandas and isinstance(data, pandas.Series | pandas.Index):
-        frame = Frame([_pandas_series(data)], len(data), _names([data.name]), flat=True)
+        labels = data.index if isinstance(data, pandas.Series) and data.index.dtype.kind == "O" else ()
+        frame = Frame([_pandas_series(data)], len(data), _names([data.name]), flat=True, row_labels=labels)
     elif polars and isinstance(data, polars.DataFrame):
         few = math.prod(data.shape) <= FEW_VALUES
         return Frame([_polars_series(column, few) for column in data], len(data), _names(data.columns))
@@ -230,10 +245,11 @@ def _typed(values: np.ndarray, name: str, start: int) -> np.ndarray:
     kind = type(first) if isinstance(first, np.datetime64 | np.timedelta64) else float
     for row, value in enumerate(plain):
         if value is not None and type(value) is not kind:
+            place = f"row {start + row}, column {name!r}: {values[row]!r}"
+            if isinstance(value, str) and ISO_DATE.match(value):
+                raise InputError(f"{place} is a date written as text; convert it, as pandas.to_datetime does")
             wanted = "a number" if kind is float else "a date or time like the rest"
-            raise InputError(
-                f"row {start + row}, column {name!r}: {values[row]!r} is not {wanted}; convert it"
-            )
+            raise InputError(f"{place} is not {wanted}; convert it")
     typed = np.array(plain, dtype=kind)
     if kind is not np.datetime64:
         return typed

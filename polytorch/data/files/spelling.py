@@ -122,6 +122,15 @@ class Spelling:
             )
         if self.open_marks and re.fullmatch(self._two_ways, cell.strip().replace("−", "-")):
             return two_numbers(f"{place}, column {name!r}", cell)
+        if (
+            self.kind != "date"
+            and (long := re.fullmatch(r"(\d+):[0-5]\d", cell.strip()))
+            and int(long[1]) > 23
+        ):
+            return InputError(
+                f"{place}, column {name!r}: {cell!r} may be hours and minutes, or minutes and seconds; "
+                "write the whole column with all three, as in 25:30:00 or 0:25:30"
+            )
         if GARBLED in cell:
             remedy = SET_ENCODING
         elif self.kind != "number":
