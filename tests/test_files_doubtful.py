@@ -455,3 +455,33 @@ def test_a_duration_past_a_day_needs_its_seconds(cells, save):
     source = open_path(save("x,y\n" + "".join(f"{cell}:00,1\n" for cell in cells)))
     per_hour = {"hour": 1, "day": 1 / 24}[source.schema.inputs[0].unit]
     assert values(source)[cells.index("25:30"), 0] == pytest.approx(25.5 * per_hour)
+
+
+@pytest.mark.parametrize(
+    "summary", ["Sum,78,650", "Average,6.5,54.17", "North Average,6.5,54.2", "SUM,78,650\nAVG,6.5,54.17"]
+)
+@pytest.mark.parametrize("repeats", [1, 40])
+@pytest.mark.usefixtures("small_blocks")
+def test_sums_and_averages_among_the_rows(summary, repeats, save):
+    path = save("n,x,y\n" + f"{SQUARES}{summary}\n" * repeats + SQUARES)
+    for totals in (None, True):
+        with pytest.raises(InputError, match=r"line 14 .*sum or the average"):
+            open_path(path, totals=totals)
+    assert open_path(path, totals=False).span == len(path.read_text().splitlines()) - 1
+
+
+@pytest.mark.parametrize("totals", [None, True])
+def test_a_grade_called_average_is_a_row(totals, save):
+    random = np.random.default_rng(0)
+    grades, numbers = random.choice(["Good", "Average", "Poor"], 3_000), random.integers(1, 4, (3_000, 2))
+    lines = (f"{grade},{2000 + x},{y}\n" for grade, (x, y) in zip(grades, numbers, strict=True))
+    assert open_path(save("n,x,y\n" + "".join(lines)), totals=totals).span == 3_000
+
+
+def test_a_row_of_totals_in_parquet(tmp_path):
+    frame = pd.DataFrame(ROWS, list("abcdefghijkl"), ["x", "y"])
+    frame.loc["Total"] = frame.sum()
+    frame.to_parquet(path := tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=r"row 12 .*totals"):
+        open_path(path, log="y")
+    assert open_path(path, totals=False).span == len(inputs(path, "x")) == 13

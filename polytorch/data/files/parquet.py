@@ -21,6 +21,7 @@ from polytorch.data.files.source import FileSource, in_pieces, streamed_rows
 from polytorch.data.files.speller import Speller
 from polytorch.data.files.spelling import Spelling
 from polytorch.data.files.table import Selection, Table, given_names
+from polytorch.data.files.totals import refuse_summed_last
 from polytorch.data.paths import files_at
 from polytorch.data.schema import Column
 from polytorch.data.settings import ReadSettings
@@ -120,6 +121,12 @@ class ParquetTable(Table):
                     check_zone(selection.columns[index], spellings[index].zoned, f"{self._locate(start)}, ")
             raw = map(Spelling.values, spellings, map(np.asarray, columns), selection.columns, strict=True)
             matrix = selection.encode(raw, stop - start)
+            if (
+                stop - start == self.starts[-1]
+                and selection.training
+                and not self.speller.reading.fits_totals
+            ):
+                refuse_summed_last(matrix, self._locate)
             return take_logs(matrix, selection.columns, lambda row: self._locate(start + row))
 
         step = streamed_rows(8 * len(positions))

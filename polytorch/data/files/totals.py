@@ -1,7 +1,7 @@
 """A row of totals at either end of a table would be fitted as a huge outlier, so the user must say."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -120,20 +120,29 @@ class RunningTotals:
         self.rows += len(matrix)
 
 
-def refuse_summed_totals(parts: Sequence[RunningTotals], footer: int | None, label: str) -> None:
-    """Notices a first or last row that sums up the others. Each worker brings one part."""
+@np.errstate(all="ignore")
+def _sums_up(row: Row, parts: Sequence[RunningTotals], other_rows: int) -> bool:
+    """Some columns may have their means instead."""
+    others = sum(part.sums for part in parts) - row.values
+    doubled = np.isclose(row.values, 2 * row.beside, rtol=0.1, atol=0)  # such a series ends near its sum
+    summed = is_sum(row.values, others)
+    fitting = summed | np.isclose(row.values, others / other_rows, rtol=MEAN_WITHIN, atol=0)
+    return bool((summed & ~doubled).any() and (fitting & np.isfinite(row.values) & (row.values != 0)).all())
 
-    @np.errstate(all="ignore")
-    def sums_up(row: Row) -> bool:
-        """Some columns may have their means instead."""
-        others = sum(part.sums for part in parts) - row.values
-        doubled = np.isclose(row.values, 2 * row.beside, rtol=0.1, atol=0)  # such a series ends near its sum
-        summed = is_sum(row.values, others)
-        fitting = summed | np.isclose(row.values, others / end, rtol=MEAN_WITHIN, atol=0)
-        return bool(
-            (summed & ~doubled).any() and (fitting & np.isfinite(row.values) & (row.values != 0)).all()
+
+def refuse_summed_last(matrix: np.ndarray, locate: Callable[[int], str]) -> None:
+    """For a whole table that has no lines to leave out."""
+    totals = RunningTotals(matrix.shape[1])
+    totals.add(matrix, range(len(matrix)))
+    if (last := totals.last) and last.position >= FEWEST_SUMMED and _sums_up(last, [totals], last.position):
+        raise InputError(
+            f"{locate(last.position)} looks like a row of totals; "
+            "delete it, or set `totals` to false to fit it"
         )
 
+
+def refuse_summed_totals(parts: Sequence[RunningTotals], footer: int | None, label: str) -> None:
+    """Notices a first or last row that sums up the others. Each worker brings one part."""
     rows, end, last = 0, 0, None
     for part in parts:
         if part.last is not None:
@@ -141,9 +150,9 @@ def refuse_summed_totals(parts: Sequence[RunningTotals], footer: int | None, lab
         rows += part.rows
     if last is None or end < FEWEST_SUMMED:
         return
-    if footer is None and sums_up(last):
+    if footer is None and _sums_up(last, parts, end):
         raise _at_the_bottom(last.line, label, rows - end)
-    if sums_up(first := next(part.first for part in parts if part.first)):
+    if _sums_up(first := next(part.first for part in parts if part.first), parts, end):
         raise _at_the_top(first.line, label)
 
 
