@@ -188,11 +188,13 @@ def test_a_fits_module_works_on_logarithms_and_counts_of_time():
 
 
 @pytest.mark.filterwarnings("ignore:No complete tensor")  # torch says so of any empty buffer
-def test_an_exported_program_can_be_saved(data, tmp_path):
+@pytest.mark.parametrize("degree", [0, 3])
+def test_an_exported_program_can_be_saved(degree, data, tmp_path):
     x = data[0][:, :1].contiguous()
-    model = polytorch.fit(x, data[1], degree=3).model
-    torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
-    assert_close(torch.export.load(tmp_path / "model.pt2").module()(x), model(x))
+    result = polytorch.fit(x, data[1], degree=degree)
+    for model in (result.model, polytorch.load(result.save(tmp_path)).model, Polynomial(1, degree)):
+        torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
+        assert_close(torch.export.load(tmp_path / "model.pt2").module()(x), model(x))
 
 
 def test_a_state_of_other_terms_is_refused_and_changes_nothing():

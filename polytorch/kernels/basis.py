@@ -70,7 +70,8 @@ def features(x: Tensor, scales: Scales, pairs: Tensor, sizes: tuple[int, ...], d
     """(terms, rows): the transposed design matrix, with gradients. `pairs` and `sizes` are `Terms.stages`."""
     u = standardise(x, *scales[:3]).to(dtype)
     monic = [torch.ones_like(u)]
-    for a, b in zip(scales.shift.to(dtype)[..., None], scales.coupling.to(dtype)[..., None], strict=True):
+    steps = (each.to(dtype)[..., None] for each in (scales.shift, scales.coupling))
+    for a, b in zip(*steps, strict=True) if len(scales.shift) else ():  # `torch.export` cannot load no rows
         monic.append(u - a if len(monic) == 1 else torch.addcmul((u - a) * monic[-1], -b, monic[-2]))
     table = torch.cat(monic)
     table = table.mul_(scales.gain.to(dtype).reshape(-1, 1))

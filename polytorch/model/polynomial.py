@@ -32,6 +32,11 @@ def _shapes(terms: Terms, targets: int) -> tuple[tuple[int, ...], ...]:
     return (targets, len(terms) - 1), (targets,)
 
 
+def _exportable(values: Tensor) -> Tensor:
+    """`torch.export` cannot save an empty tensor that came from NumPy."""
+    return values if values.numel() else values.new_empty(values.shape)
+
+
 class Polynomial(nn.Module):
     """A polynomial in any number of inputs, with all interactions up to `degree`.
 
@@ -170,12 +175,12 @@ class Polynomial(nn.Module):
 
     def _set_up(self, settings: ModelSettings, terms: Terms, weight: Tensor, bias: Tensor) -> None:
         vars(self).update(settings=settings, inputs=terms.inputs, degree=terms.degree, targets=bias.shape[0])
-        self._parameters.update(weight=nn.Parameter(weight), bias=nn.Parameter(bias))
+        self._parameters.update(weight=nn.Parameter(_exportable(weight)), bias=nn.Parameter(bias))
 
     def _hold(self, terms: Terms, scales: Scales, flat: bool, scaled: bool) -> None:
         buffers, device = scales._asdict(), self.weight.device
-        if not scales.mixing.numel():  # `torch.export` cannot save an empty tensor that came from NumPy
-            buffers["mixing"] = scales.mixing.new_empty(0, 0)
+        for name in ("mixing", "shift", "coupling"):
+            buffers[name] = _exportable(buffers[name])
         for name, values in (("limits", terms.limits), ("scaled", scaled)):
             buffers[name] = torch.from_numpy(np.array(values, np.float64))
         if flat:
