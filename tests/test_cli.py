@@ -277,3 +277,12 @@ def test_a_copied_run_knows_whether_its_file_has_changed(call):
         os.utime(file, (time.time() + 1,) * 2)  # past the clock's tick
     assert table(call("predict after/old old.csv"))["prediction"] == pytest.approx([2, 4, 3])
     assert "checksum" in call("fit old.csv --target y --degree 1 --footer 1 --output after --resume", 1)
+
+
+def test_predict_refuses_local_times_after_zoned_ones(call):
+    rows = "t,y\n" + "".join(f"2024-03-01T0{hour}:00+09:00,{hour}\n" for hour in range(6))
+    Path("zoned.csv").write_text(rows)
+    Path("local.csv").write_text(rows.replace("+09:00", ""))
+    call("fit zoned.csv --target y --degree 1")
+    assert table(call("predict runs/zoned zoned.csv"))["prediction"] == pytest.approx(range(6))
+    assert "has no time zone" in call("predict runs/zoned local.csv", 1)
