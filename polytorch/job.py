@@ -52,7 +52,7 @@ def choose_device(name: str, source_device: torch.device, work: float) -> torch.
 
 
 def _guessable(data: Dataset, settings: FitSettings, kernels: type[Kernels], terms: int) -> bool:
-    plain = takes_stripes(data, kernels, terms) and data.read(0, data.source.span).weight is None
+    plain = takes_stripes(data, kernels, terms) and data.read(0, 1).weight is None
     return plain and all(getattr(settings, name) == value for name, value in GUESSABLE.items())
 
 
@@ -116,6 +116,8 @@ class Job:
         else:
             stride = min(max(1_536 // terms, 16), 128)  # the dearer a pass, the more a larger sample saves
             sample_size = max(SAMPLE_ROWS, 10 * terms, min(source.span // stride, 2 * SAMPLE_ROWS))
+        if kernels.name == "numba" and 2 * sample_size < source.span:
+            data = data.viewed()
         if guessing and not search and min(limits) and _guessable(data, settings, kernels, terms):
             selection, coverage = guess(data, kernels, max(limits), settings.seed)
         else:

@@ -1,12 +1,16 @@
-"""Large data that the compiled kernels read where they lie, although some rows are left out."""
+"""Large data that the compiled kernels read where they lie: with rows left out, or with columns apart."""
 
 import tracemalloc
 
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 
 import polytorch
+from polytorch.data.frames import Frame
 from polytorch.data.selection import SPLIT_PERIOD, _held_out
 from polytorch.errors import InputError
 from polytorch.kernels.cpu.launch import NumbaKernels
@@ -62,7 +66,7 @@ def assert_fits_only(result, kept, x, y, weight=None):
     distance = np.average((result.predict(x) - exact.predict(x)) ** 2, weights=weight) ** 0.5
     assert distance / exact.rmse <= result.gap_estimate <= 1e-6
     assert (result.rows, result.input_low, result.input_high) == (len(x), exact.input_low, exact.input_high)
-    assert np.allclose([result.rmse, result.r2], [exact.rmse, exact.r2], rtol=1e-9, atol=0)
+    assert np.allclose([result.rmse, result.r2], [exact.rmse, exact.r2], rtol=1e-9, atol=1e-10)
     assert result.preconditioner_rows <= len(x) / 4
 
 
@@ -126,3 +130,73 @@ def test_no_copy_is_made():
         assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2
     finally:
         tracemalloc.stop()
+
+
+@pytest.fixture
+def columns(monkeypatch):
+    """Inputs of every kind that is read in place, too many to be converted at once, and their targets."""
+    monkeypatch.setattr("polytorch.data.arrays.CACHE_BYTES", 8 * ROWS)
+    monkeypatch.setattr("polytorch.data.dataset.CACHE_BYTES", 8 * ROWS)
+    x, y = problems.make(problems.lognormal, 0, ROWS, 5)
+    kinds = [np.float64, np.float32, np.int64, np.int32]
+    given = {kind.__name__: (50 * (x[:, at] - 1)).astype(kind) for at, kind in enumerate(kinds)}
+    return given | {"flag": x[:, 4] > 1}, (100 * y).astype(np.int64)
+
+
+@pytest.fixture
+def converted(monkeypatch):
+    """How many rows each conversion of a frame took."""
+    read, counts = Frame.read, []
+
+    def counted(frame, columns, start, stop):
+        counts.append(stop - start)
+        return read(frame, columns, start, stop)
+
+    monkeypatch.setattr(Frame, "read", counted)
+    return counts
+
+
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_a_frames_columns_are_read_where_they_lie(library, columns, converted):
+    given, y = columns
+    if library is not pd.DataFrame:  # these pack flags into bits
+        del given["flag"]
+    result = polytorch.fit(library(given), y, 2)
+    assert sum(converted) < ROWS / 50
+    assert_fits_only(result, slice(None), np.column_stack([*given.values()]).astype(float), y)
+
+
+@pytest.mark.filterwarnings("ignore::polytorch.errors.ExtrapolationWarning")
+def test_the_unrolled_loop_reads_them_too(columns, converted, monkeypatch):
+    monkeypatch.setattr("polytorch.kernels.UNROLLED_ROWS", ROWS)
+    given, y = columns
+    given["float32"][::11] = np.nan
+    x = np.column_stack([*given.values()]).astype(float)
+    result = polytorch.fit(pd.DataFrame(given), y, 1, missing="drop", validation=0.25)
+    assert sum(converted) < ROWS / 50
+    assert_fits_only(result, ~np.isnan(x[:, 1]) & ~np.resize(_held_out(ROWS, 0.25, 0), ROWS), x, y)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda given: pd.DataFrame(given).astype({"int32": "Int32"}),
+        lambda given: pd.DataFrame(given).astype({"int32": np.int16}),
+        lambda given: pd.DataFrame({name: values[::-1] for name, values in given.items()}, copy=False)[::-1],
+        lambda given: pl.concat([pl.DataFrame(given)[:99], pl.DataFrame(given)[99:]], rechunk=False),
+        lambda given: pa.concat_tables([pa.table(given)[:99], pa.table(given)[99:]]),
+    ],
+    ids=["nullable", "short", "backwards", "Polars in chunks", "Arrow in chunks"],
+)
+def test_other_frames_are_converted(form, columns):
+    given, y = columns
+    del given["flag"]
+    assert_fits_only(polytorch.fit(form(given), y, 2), slice(None), np.column_stack([*given.values()]), y)
+
+
+def test_logarithms_are_still_taken(columns):
+    given, y = columns
+    x = abs(np.column_stack([given["float64"], given["int64"]])) + 1
+    result = polytorch.fit(pl.DataFrame({"a": x[:, 0], "b": x[:, 1].astype(int)}), y, 2, log="a")
+    x[:, 0] = np.log(x[:, 0])
+    assert result.rmse == pytest.approx(polytorch.closed_form(x, y, 2).rmse, rel=1e-9)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from polytorch.data.schema import Column, Schema, numbered
 from polytorch.data.source import CACHE_BYTES, Resident, Source
 from polytorch.errors import InputError
 from polytorch.host import CPU, as_array, library, nimble, to_device
+from polytorch.kernels.apart import Apart
 from polytorch.kernels.rows import Rows
 from polytorch.threads import in_parallel
 
@@ -72,6 +73,7 @@ class Block:
     flat: bool = False
     device: torch.device = CPU
     named: bool = False
+    arrays: Callable[[], list[np.ndarray]] = list  # see `Frame`
 
     def read(self, start: int, stop: int) -> Tensor:
         if not isinstance(self.values, Tensor):
@@ -93,7 +95,7 @@ class Block:
             values = library(given).asarray(given, dtype=library(given).float64, copy=True)
             return to_device(take_logs(values, columns, lambda row: f"row {start + row}"), self.device)
 
-        return replace(self, values=read, columns=columns)
+        return replace(self, values=read, columns=columns, arrays=list)
 
 
 class Converted(Source):
@@ -104,7 +106,10 @@ class Converted(Source):
         self.x, self.y, self.weight = x, y, weight
 
     def read(self, start: int, stop: int) -> Rows:
-        x = self.x.read(start, stop)
+        return self.beside(self.x.read(start, stop), start, stop)
+
+    def beside(self, x: Tensor, start: int, stop: int) -> Rows:
+        """These inputs with the targets and weights of their rows."""
         y = x[:, :0] if self.y is None else self.y.read(start, stop).to(self.device)
         if self.weight is None:
             return Rows(x, y)
@@ -113,12 +118,22 @@ class Converted(Source):
 
 def _assemble(schema: Schema, x: Block, y: Block | None, weight: Block | None) -> Source:
     source = Converted(schema, x, y, weight)
-    copied = sum(
+    inputs, *others = (
         8 * block.rows * len(block.columns)
+        if block and not block.ready(x.device, double=block is weight)
+        else 0
         for block in (x, y, weight)
-        if block is not None and not block.ready(x.device, double=block is weight)
     )
-    return source if copied > CACHE_BYTES else Resident(source.read(0, x.rows), schema)
+    if inputs + sum(others) <= CACHE_BYTES:
+        return Resident(source.read(0, x.rows), schema)
+    if (
+        y is not None
+        and sum(others) <= CACHE_BYTES
+        and (arrays := x.arrays())
+        and all(map(Apart.takes, arrays))
+    ):
+        source.view = source.beside(cast(Tensor, Apart(arrays)), 0, x.rows)
+    return source
 
 
 def _block(data: Any, role: str, schema: Schema | None = None) -> Block:
@@ -156,7 +171,7 @@ def _frame_block(frame: Frame, role: str, schema: Schema | None) -> Block:
         _check_width(len(frame.series), schema)
     view = frame.floats() if all(column.unit is None for column in columns) else None
     values = partial(frame.read, columns) if view is None else _array_values(view, role)
-    return Block(values, frame.rows, columns, frame.flat, named=frame.names is not None)
+    return Block(values, frame.rows, columns, frame.flat, named=frame.names is not None, arrays=frame.arrays)
 
 
 def _refuse_rounding(array: Any, columns: tuple[Column, ...]) -> None:

@@ -68,16 +68,29 @@ class Dataset:
 
     def sweep(self, activity: str, most: int | None = None, share: float = 1) -> Iterator[Rows]:
         """`batches` for a kernel, which gets the view if there is one."""
-        if (view := self.view) is None:
+        if self.view is None:
             yield from self.batches(activity, most, share)
             return
-        stop = int(len(view) * share)
-        self.progress.begin(activity, stop)
-        for start in range(0, stop, size := most or len(view)):
-            rows = view if min(size, stop) >= len(view) else view[start : min(start + size, stop)]
+        positions = self.share[: int(len(self.share) * share)]
+        self.progress.begin(activity, len(positions))
+        for rows, _ in self.stretches(most or len(positions), positions):
             self.rows_read += rows.count
             yield rows
             self.progress.advance(len(rows))
+
+    def stretches(self, size: int, positions: range) -> Iterator[tuple[Rows, int]]:
+        """Rows for a kernel on the source's own device, each with the position of the first."""
+        for start in positions[::size]:
+            stop, view, first = min(start + size, positions.stop), self.view, self.share.start
+            if view is None:
+                yield self.source.read(start, stop), start
+            else:
+                yield view if stop - start == len(view) else view[start - first : stop - first], start
+
+    def viewed(self) -> Dataset:
+        """With the source's view, if it has one."""
+        view = self.source.view
+        return self if view is None else replace(self, view=view[self.share.start : self.share.stop])
 
     def whole(self) -> Rows | None:
         """All rows, if a sweep reads them in place as one batch and no other worker has any."""
@@ -90,8 +103,7 @@ class Dataset:
         if not self._maskable:
             return rule
         first, mask = self.share.start, np.empty(len(self.share), bool)
-        for start in self.share[::MASK_ROWS]:
-            rows = self.read(start, min(start + MASK_ROWS, self.share.stop))
+        for rows, start in self.stretches(MASK_ROWS, self.share):
             mask[start - first :][: len(rows)] = rule(rows, start).numpy()
         return lambda rows, start: torch.from_numpy(mask[start - first :][: len(rows)])
 
@@ -99,8 +111,8 @@ class Dataset:
         """With a mask for its view, if that leaves out at most `skippable` rows for each that it keeps."""
         view = None
         if skippable and self._maskable:
-            keep, rows = self.remembered(keep), self.read(self.share.start, self.share.stop)
-            masked = Masked(rows.x, rows.y, rows.weight, used=keep(rows, self.share.start))
+            keep, [(rows, start)] = self.remembered(keep), self.stretches(len(self.share), self.share)
+            masked = Masked(rows.x, rows.y, rows.weight, used=keep(rows, start))
             view = masked if len(masked) <= (1 + skippable) * masked.count else None
         return replace(self, source=Filtered(self.source, keep), view=view)
 
@@ -131,7 +143,8 @@ class Dataset:
 
     @property
     def _maskable(self) -> bool:
-        return self._in_place and self.device == CPU and len(self.share) > SMALL_ROWS
+        lying = self._in_place or self.view is not None
+        return lying and self.device == CPU and len(self.share) > SMALL_ROWS
 
     @property
     def _batch_rows(self) -> int:

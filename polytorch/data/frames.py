@@ -6,6 +6,7 @@ import math
 import numbers
 import sys
 from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, product
@@ -43,6 +44,7 @@ class Frame:
     names: Sequence[str] | None = None
     flat: bool = False
     floats: Callable[[], np.ndarray | None] = lambda: None  # all columns at once, where that is cheap
+    arrays: Callable[[], list[np.ndarray]] = list  # each column where it lies, if all are in one piece
     numbered: bool = False  # its columns have pandas' default labels: 0, 1, 2
     row_labels: Container[str] = ()  # of a pandas Series, which may be a row rather than a column
 
@@ -126,7 +128,8 @@ def as_frame(data: Any) -> Frame | None:
         frame = Frame([_pandas_series(data)], len(data), _names([data.name]), flat=True, row_labels=labels)
     elif polars and isinstance(data, polars.DataFrame):
         few = math.prod(data.shape) <= FEW_VALUES
-        return Frame([_polars_series(column, few) for column in data], len(data), _names(data.columns))
+        series, arrays = [_polars_series(column, few) for column in data], partial(_polars_arrays, data)
+        return Frame(series, len(data), _names(data.columns), arrays=arrays)
     elif polars and isinstance(data, polars.Series):
         frame = Frame([_polars_series(data)], len(data), _names([data.name]), flat=True)
     else:
@@ -188,7 +191,14 @@ def _pandas_frame(data: Any) -> Frame:
         series, floats = array_frame(array, flat=False).series, lambda: array
     else:
         series, floats = [_pandas_series(column) for _, column in data.items()], lambda: _pandas_floats(data)
-    return Frame(series, len(data), names, floats=floats, numbered=names is None)
+    return Frame(
+        series, len(data), names, floats=floats, arrays=partial(_pandas_arrays, data), numbered=names is None
+    )
+
+
+def _pandas_arrays(data: Any) -> list[np.ndarray]:
+    plain = all(isinstance(dtype, np.dtype) for dtype in data.dtypes)
+    return [column.to_numpy() for _, column in data.items()] if plain else []
 
 
 def _pandas_series(column: Any) -> Series:
@@ -220,7 +230,19 @@ def _arrow_frame(table: Any) -> Frame:
         for each in table.columns
     ]
     series = [_sliced_series(each, getattr(each.type, "tz", None)) for each in columns]
-    return Frame(series, len(table), _names(table.column_names))
+    return Frame(series, len(table), _names(table.column_names), arrays=partial(_arrow_arrays, columns))
+
+
+def _arrow_arrays(columns: list[Any]) -> list[np.ndarray]:
+    with suppress(ValueError):  # nulls, or bits for flags
+        return [chunk.to_numpy(zero_copy_only=True) for (chunk,) in (each.chunks for each in columns)]
+    return []
+
+
+def _polars_arrays(data: Any) -> list[np.ndarray]:
+    with suppress(RuntimeError):
+        return [column.to_numpy(allow_copy=False) for column in data]
+    return []
 
 
 def _polars_series(column: Any, at_once: bool = False) -> Series:

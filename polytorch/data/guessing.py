@@ -27,8 +27,9 @@ class WrongGuess(Exception):
 
 def guess(data: Dataset, kernels: type[Kernels], degree: int, seed: int) -> tuple[Selection, Coverage]:
     """For unweighted rows that are read in place."""
-    rows = data.source.span
-    sample = Sample(data.read(0, rows)).thinned(ROUGH_ROWS, seed)
+    rows, whole = data.source.span, data.whole()
+    assert whole is not None
+    sample = Sample(whole).thinned(ROUGH_ROWS, seed)
     data.rows_read += len(sample)
     survey = Survey(rows, float(rows), 1.0, *_columns(sample.rows, data), sample, rows, guessed=True)
     coverage = cover(Part(data, survey), kernels, degree, seed)

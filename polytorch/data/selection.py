@@ -108,7 +108,7 @@ def _starts_clean(data: Dataset) -> bool:
     """Gaps are seldom rare, so a look at the first of many rows may spare a survey that would fail."""
     if data.device != CPU or (rows := data.whole()) is None or len(rows) < MANY_ROWS:
         return True
-    head = rows[:FIRST_ROWS]
+    head = data.read(0, FIRST_ROWS)
     return bool(_sound(Kernels, head).all() and head.weights().all())
 
 
@@ -132,9 +132,7 @@ def _count_missing(data: Dataset, sound: Rule, missing: Missing) -> int:
     """The number of rows with a missing value. Raises at the first value that cannot be used."""
     source, count, fault = data.source, 0, None
     names = [repr(column.name) for column in (*source.schema.inputs, *source.schema.targets)] + ["the weight"]
-    size = max(BATCH_BYTES // source.row_bytes, 1)
-    for start in data.share[::size]:
-        rows = source.read(start, min(start + size, data.share.stop))
+    for rows, start in data.stretches(max(BATCH_BYTES // source.row_bytes, 1), data.share):
         rows = rows.take(suspects := positions(~sound(rows, start)))
         values = torch.cat([rows.x.double(), rows.y.double(), rows.weights()[:, None]], dim=1)
         absent = values.isnan()

@@ -26,6 +26,7 @@ class Source(ABC):
     span: int
     device = CPU
     resident = False  # `read` returns views at no cost, so a range of any size may be read at once
+    view: Rows | None = None  # all rows with `Apart` for their inputs, where reading them would be a copy
     missing: Missing = "error"  # what a missing value means unless the user says otherwise
 
     @abstractmethod

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from polytorch.host import filled, joined, library, nimble, to_device
+from polytorch.kernels.apart import Apart
 from polytorch.threads import assist, thread_count
 
 SHARED_ROWS = 32_768
@@ -96,7 +97,9 @@ def all_but(index: Tensor, count: int) -> Tensor:
     return positions(to_device(mask, index.device))
 
 
-def take(values: Tensor, index: Tensor) -> Tensor:
+def take(values: Tensor | Apart, index: Tensor) -> Tensor:
+    if isinstance(values, Apart):
+        return values.take(index.numpy())
     if not values.is_cpu:
         return values.index_select(0, index)
     array, chosen = values.numpy(), index.numpy()  # twice as fast as torch

@@ -73,7 +73,7 @@ class Objective:
     def confirming_survey(self, weights: Nimble) -> Slope:
         """`on_all` in float64, in the pass that a guessed survey is waiting for."""
         problem = self.problem
-        self._count(rows := problem.data.read(0, problem.survey.rows))
+        (rows,) = problem.data.sweep("training")
         sums, extent = self.kernels.gradient_and_extent(rows, self._model(weights))
         slope = self.slope(nimble(sums), weights)
         if not math.isfinite(slope.loss.sum()):

@@ -45,9 +45,9 @@ class NumbaKernels(Kernels):
     def summarise(rows: Rows) -> Tensor:
         if len(rows) < TILE_ROWS:
             return Kernels.summarise(rows)
-        x, y, _, used = matrices = matrices_of(rows)
-        first = used.argmax() if len(used) else 0
-        pivot = np.concatenate([x[first], y[first]], dtype=np.float64)
+        x, _, _, used = matrices = matrices_of(rows)
+        first = rows.take(torch.tensor([used.argmax() if len(used) else 0]))
+        pivot = np.concatenate([first.x.numpy()[0], first.y.numpy()[0]], dtype=np.float64)
         columns = len(pivot)
         size, chunks = chunking(len(rows), 4 * columns, max(128 // columns, 16))
         out = aligned((chunks, 4, columns, REGISTER_BYTES // 8), np.float64, 0)

@@ -4,8 +4,8 @@ Values are centred and scaled in float64 on the way. Each loop is an LLVM functi
 addresses become hundreds of loop counters that spill to the stack.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from polytorch.kernels.apart import KINDS
 from polytorch.kernels.cpu.simd import (
     FEATURES,
     INT,
@@ -33,6 +34,7 @@ LOCALITY = 0 if "+sse4a" in FEATURES else 3
 NARROW = (2, 3, 4)  # columns, of which one register holds several rows
 WIDTH = REGISTER_BYTES // 8
 BYTE, LONG, DOUBLE = ir.IntType(8), ir.IntType(64), ir.DoubleType()
+ITEMS = {"float64": DOUBLE, "float32": ir.FloatType()}
 
 
 @intrinsic
@@ -87,6 +89,21 @@ def read_columns(
             source = address_of(context, builder, matrix, args[0], [start, column])
             return [source, *(address_of(context, builder, kind, values, [column]) for kind, values in lists)]
 
+        def column_by_column(sources: Callable[[Any], Iterable[tuple[Any, Any, Any]]]) -> None:
+            with cgutils.for_range(builder, columns) as loop:
+                entry, *lists = at(loop.index)
+                center, scale, slot = map(builder.load, lists)
+                for source, *steps in sources(entry):
+                    tile = builder.gep(tiles, [slot])
+                    _call(builder, _one_column, source.type.pointee, tile, source, *steps, center, scale)
+
+        def apart(entry: Any) -> Iterator[tuple[Any, Any, Any]]:
+            for source in _by_kind(builder, entry, start):
+                size = _size(source.type.pointee)
+                yield source, size, _start_and_ahead(builder, args[1], size)[1]
+
+        if item == LONG:
+            return column_by_column(apart)
         adjacent = builder.icmp_signed("==", step, _size(item))
         packed = _is_packed(builder, item, stride, step, columns)
         row_major = builder.and_(adjacent, builder.icmp_signed(">", columns, LONG(1)))
@@ -112,20 +129,7 @@ def read_columns(
                     builder.sub(columns, column),
                     *lists,
                 )
-            with cgutils.for_range(builder, columns) as loop:
-                source, *lists = at(loop.index)
-                center, scale, slot = map(builder.load, lists)
-                _call(
-                    builder,
-                    _one_column,
-                    item,
-                    builder.gep(tiles, [slot]),
-                    source,
-                    stride,
-                    ahead,
-                    center,
-                    scale,
-                )
+            column_by_column(lambda source: [(source, stride, ahead)])
 
     return types.none(matrix, place, centers, scales, table, slots), generate
 
@@ -146,6 +150,11 @@ class Columns:
         """The values from this row on, in float64."""
         builder, data, lanes, count = self._builder, self._matrix.data, self._vector.count, len(self._scaling)
         item, (stride, step) = data.type.pointee, cgutils.unpack_tuple(builder, self._matrix.strides)
+        if item == LONG:
+            return [
+                self._apart(_moved(builder, data, builder.mul(step, LONG(at)), item), start)
+                for at in range(count)
+            ]
         source = _moved(builder, data, builder.mul(start, stride), item)
         results = [cgutils.alloca_once(builder, ir.VectorType(item, lanes)) for _ in range(count)]
         with ExitStack() as otherwise:
@@ -162,6 +171,30 @@ class Columns:
     def scaled(self, raw: list[Any]) -> list[Any]:
         builder, pairs = self._builder, zip(raw, self._scaling, strict=True)
         return [cast(builder, _scaled(builder, each, *pair), self._vector.element) for each, pair in pairs]
+
+    def _apart(self, entry: Any, start: Any) -> Any:
+        builder, lanes = self._builder, self._vector.count
+        result = cgutils.alloca_once(builder, ir.VectorType(DOUBLE, lanes))
+        for source in _by_kind(builder, entry, start):
+            builder.store(
+                cast(builder, _contiguous(builder, lanes, LONG(COLUMNS_AHEAD), source), DOUBLE), result
+            )
+        return builder.load(result)
+
+
+def _by_kind(builder: Any, entry: Any, start: Any) -> Iterator[Any]:
+    """For an entry of `Apart.numpy`: a branch for each kind of column, with the address of this row."""
+    address, kind = (builder.load(builder.gep(entry, [LONG(at)])) for at in range(2))
+    with ExitStack() as otherwise:
+        for number, dtype in enumerate(KINDS):
+            item = ITEMS.get(dtype.name) or ir.IntType(8 * dtype.itemsize)
+            last = number == len(KINDS) - 1
+            with (
+                nullcontext()
+                if last
+                else _case(builder, otherwise, builder.icmp_signed("==", kind, LONG(number)))
+            ):
+                yield builder.gep(builder.inttoptr(address, item.as_pointer()), [start])
 
 
 def _is_packed(builder: Any, item: Any, stride: Any, step: Any, count: Any) -> Any:
@@ -320,7 +353,7 @@ def _width(tile: Any) -> int:
 
 
 def _size(item: Any) -> Any:
-    return LONG(8 if item == DOUBLE else 4)
+    return LONG(item.width // 8 if isinstance(item, ir.IntType) else 8 if item == DOUBLE else 4)
 
 
 def _moved(builder: Any, address: Any, offset: Any, pointee: Any) -> Any:

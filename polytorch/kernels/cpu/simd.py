@@ -68,6 +68,8 @@ def align_stack(builder: Any) -> None:
 def cast(builder: Any, vector: Any, element: Any) -> Any:
     if vector.type.element == element:
         return vector
+    if isinstance(vector.type.element, ir.IntType):
+        return builder.sitofp(vector, ir.VectorType(element, vector.type.count))
     resize = builder.fpext if element == ir.DoubleType() else builder.fptrunc
     return resize(vector, ir.VectorType(element, vector.type.count))
 
