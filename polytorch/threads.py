@@ -8,7 +8,7 @@ thread alone, and the parallel work goes to ordinary pools, on as many threads a
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from polytorch.ahead import map_ahead
 
@@ -36,7 +36,7 @@ class _Process:
     forked = False
     blas_lock = threading.Lock()
     blas_holders = 0
-    blas_counts: tuple[int, ...] = ()
+    blas_counts: Sequence[tuple[Any, int]] = ()  # of the libraries that have been lowered
 
 
 _this_thread = _ThisThread()
@@ -105,18 +105,28 @@ def _hold_blas() -> None:
     """BLAS has one count for the process: the first to come lowers it, and the last to leave restores it."""
     with _Process.blas_lock:
         if not _Process.blas_holders:
-            _Process.blas_counts = tuple(library.num_threads for library in _libraries("blas"))
-            for library in _libraries("blas"):
-                library.set_num_threads(1)
+            _Process.blas_counts = [
+                (library, count) for library in _libraries("blas") if (count := _lower(library))
+            ]
         _Process.blas_holders += 1
 
 
 def _release_blas() -> None:
     with _Process.blas_lock:
         _Process.blas_holders -= 1
-        if not _Process.blas_holders:
-            for library, count in zip(_libraries("blas"), _Process.blas_counts, strict=True):
+        if not _Process.blas_holders and _Process.blas_counts:
+            # threadpoolctl heeds only the thread that last took control, until that is given up.
+            OpenBLASController.clear_controlling_thread(force=True)
+            for library, count in _Process.blas_counts:
                 library.set_num_threads(count)
+            OpenBLASController.clear_controlling_thread()
+
+
+def _lower(library: Any) -> int | None:
+    """To one thread. It returns the old count, unless that was one or another thread is in control."""
+    if (count := library.num_threads) != 1:
+        library.set_num_threads(1)
+    return count if library.num_threads != count else None
 
 
 @cache

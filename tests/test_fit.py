@@ -232,6 +232,23 @@ def test_libraries_have_one_thread_during_a_fit_and_their_own_count_after_it():
         torch.set_num_threads(before)
 
 
+def test_blas_gets_its_threads_back_from_whichever_fit_ends_last():
+    def counts():
+        return {each["num_threads"] for each in threadpool_info() if "numpy" in each["filepath"]}
+
+    def limited():
+        with threadpool_limits(1, "blas"):
+            return counts()
+
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as other:
+        with fitting():
+            other.submit((later := fitting()).__enter__).result()
+        assert counts() == {1}
+        other.submit(later.__exit__, None, None, None).result()
+        assert counts() == {2}
+        assert limited() == {1}  # the other thread has not kept control
+
+
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_fits_run_in_a_worker_forked_after_a_fit():
