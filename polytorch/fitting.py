@@ -109,7 +109,7 @@ def _parse(degree: Any, settings: dict[str, Any], model: Polynomial | None) -> F
     if degree is not None:
         settings = settings | {"degree": degree}
     if model is None:
-        return FitSettings.parse(settings)
+        return FitSettings.of(**settings)
     own = model.settings.model_dump()
     parsed = FitSettings.parse(own | settings)
     for name, value in own.items():

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Mapping, Set
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -9,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from polytorch.errors import InputError
 
 MAX_DEGREE = 100
+PLAIN = {int, float, bool, str, type(None)}
 # What other libraries call things, where the spelling is no guide.
 OTHER_NAMES = {"lr": "learning_rate", "alpha": "l2", "deg": "degree", "order": "degree"} | dict.fromkeys(
     ["w", "weight", "weights", "sample_weights"], "sample_weight"
@@ -52,6 +54,18 @@ class Settings(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             raise InputError(cls._explain(error)) from None
+
+    @classmethod
+    def of(cls, /, **values: Any) -> Self:
+        """`parse`, remembered for plain values: it is a twentieth of a small fit, and those come in loops."""
+        return (
+            cls._remembered(**values) if PLAIN.issuperset(map(type, values.values())) else cls.parse(values)
+        )
+
+    @classmethod
+    @lru_cache(maxsize=64, typed=True)
+    def _remembered(cls, /, **values: Any) -> Self:
+        return cls.parse(values)
 
     @classmethod
     def dotted_keys(cls) -> Iterator[str]:

@@ -110,7 +110,8 @@ class Converted(Source):
 
     def beside(self, x: Tensor, start: int, stop: int) -> Rows:
         """These inputs with the targets and weights of their rows."""
-        y = x[:, :0] if self.y is None else self.y.read(start, stop).to(self.device)
+        y = x[:, :0] if self.y is None else self.y.read(start, stop)
+        y = y if y.device == self.device else y.to(self.device)
         if self.weight is None:
             return Rows(x, y)
         return Rows(x, y, self.weight.read(start, stop)[:, 0].to(self.device, torch.float64))

@@ -13,7 +13,7 @@ from polytorch.data.dataset import Dataset
 from polytorch.data.selection import select_rows
 from polytorch.data.strays import cover
 from polytorch.errors import InputError
-from polytorch.host import CPU, Array, to_device
+from polytorch.host import CPU, Array, as_array, to_device
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis, Scales, features
 from polytorch.kernels.terms import Terms, plan_terms
@@ -30,6 +30,10 @@ STATE = ("weight", "bias", *BUFFERS)
 def _shapes(terms: Terms, targets: int) -> tuple[tuple[int, ...], ...]:
     """Of `weight` and `bias`."""
     return (targets, len(terms) - 1), (targets,)
+
+
+def _settings(degree: object, scaling: Scaling, interactions: int | None, intercept: bool) -> ModelSettings:
+    return ModelSettings.of(degree=degree, scaling=scaling, interactions=interactions, intercept=intercept)
 
 
 def _exportable(values: Tensor) -> Tensor:
@@ -74,9 +78,7 @@ class Polynomial(nn.Module):
         super().__init__()
         if inputs < 1 or targets < 1:
             raise InputError(f"inputs and targets must be at least 1, not {inputs} and {targets}")
-        settings = ModelSettings.parse(
-            {"degree": degree, "scaling": scaling, "interactions": interactions, "intercept": intercept}
-        )
+        settings = _settings(degree, scaling, interactions, intercept)
         limits = asked_limits(settings, inputs)
         terms = plan_terms(limits, max(limits), interactions)
         weight, bias = (torch.zeros(shape, dtype=torch.float64) for shape in _shapes(terms, targets))
@@ -89,9 +91,9 @@ class Polynomial(nn.Module):
         """A module on the CPU, with the scaling of `basis` and weights in the form of `stacked_weights`."""
         model = cls.__new__(cls)
         nn.Module.__init__(model)
-        own = {name: getattr(settings, name) for name in ("degree", "scaling", "interactions", "intercept")}
+        own = _settings(settings.degree, settings.scaling, settings.interactions, settings.intercept)
         weight, bias = torch.from_numpy(weights[1:].T.copy()), torch.from_numpy(weights[0].copy())
-        model._set_up(ModelSettings.parse(own), basis.terms, weight, bias)
+        model._set_up(own, basis.terms, weight, bias)
         model._hold(basis.terms, basis.scales.to(CPU), flat, scaled=True)
         return model
 
@@ -184,7 +186,7 @@ class Polynomial(nn.Module):
         for name, values in (("limits", terms.limits), ("scaled", scaled)):
             buffers[name] = torch.from_numpy(np.array(values, np.float64))
         if flat:
-            buffers["target_center"] = scales.target_center[0]
+            buffers["target_center"] = torch.from_numpy(as_array(scales.target_center).reshape(()))
         if not device == scales.center.device == CPU:
             buffers = {name: values.to(device) for name, values in buffers.items()}
         self._buffers.update(buffers)
