@@ -9,7 +9,7 @@ import numpy as np
 
 from polytorch.data.arrays import as_inputs
 from polytorch.data.frames import Frame, array_frame, as_frame
-from polytorch.data.selection import HOW_TO_DROP
+from polytorch.data.screening import HOW_TO_DROP
 from polytorch.data.source import Resident
 from polytorch.errors import InputError
 from polytorch.fitting import fit

@@ -11,12 +11,15 @@ import torch
 
 import polytorch
 from polytorch.data.frames import Frame
+from polytorch.data.schema import Schema, numbered
 from polytorch.data.selection import SPLIT_PERIOD, _held_out
+from polytorch.data.source import Source
 from polytorch.errors import InputError
 from polytorch.kernels.cpu.launch import NumbaKernels
 from polytorch.kernels.cpu.narrow import NarrowKernels
 from polytorch.kernels.masked import Masked
 from polytorch.kernels.reference import Kernels
+from polytorch.kernels.rows import Rows
 from polytorch.kernels.stripes import Stripes
 from tests import problems
 from tests.contract import Case, make_problem
@@ -200,3 +203,39 @@ def test_logarithms_are_still_taken(columns):
     result = polytorch.fit(pl.DataFrame({"a": x[:, 0], "b": x[:, 1].astype(int)}), y, 2, log="a")
     x[:, 0] = np.log(x[:, 0])
     assert result.rmse == pytest.approx(polytorch.closed_form(x, y, 2).rmse, rel=1e-9)
+
+
+class Stream(Source):
+    """Rows that are dear to read, and that count how often they have been."""
+
+    missing, batch_rows, reads = "drop", 30_000, 0.0
+
+    def __init__(self, x, y):
+        self.rows, self.span = Rows(torch.from_numpy(x), torch.from_numpy(y)[:, None]), len(x)
+        self.schema = Schema(numbered("x", x.shape[1]), numbered("y", 1), flat=True)
+
+    def read(self, start, stop):
+        self.reads += (stop - start) / self.span
+        return self.rows[start:stop]
+
+
+@pytest.mark.filterwarnings("ignore::polytorch.errors.ExtrapolationWarning")
+@pytest.mark.parametrize(
+    "gaps", [np.s_[:0], np.s_[7::13], np.s_[20_000:200_000]], ids=["none", "many", "long"]
+)
+def test_a_stream_is_checked_split_and_surveyed_in_one_read(gaps, monkeypatch):
+    monkeypatch.setattr("polytorch.data.dataset.CACHE_BYTES", 0)
+    x, y = problems.make(problems.uniform, 0, ROWS, 2)
+    y[gaps] = np.nan
+    result, held = (
+        polytorch.fit(stream := Stream(x, y), degree=3, validation=0.2),
+        np.resize(_held_out(ROWS, 0.2, 0), ROWS),
+    )
+    assert_fits_only(result, ~np.isnan(y) & ~held, x, y)
+    assert result.dropped_rows == np.isnan(y).sum()
+    assert result.validation_rmse**2 == pytest.approx(np.nanmean((result.predict(x) - y)[held] ** 2))
+    assert stream.reads < result.passes + 1.2  # one more is for the errors on the held-out rows
+
+    x[-9, 0] = np.inf
+    with pytest.raises(InputError, match=f"row {ROWS - 9}: 'x0' is infinite"):
+        polytorch.fit(stream, degree=3, validation=0.2)

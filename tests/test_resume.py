@@ -87,13 +87,11 @@ def test_signals_change_nothing(settings, workers):
 
 def test_passes_are_not_repeated(monkeypatch):
     interrupted_run(monkeypatch, *FILE)
-    first, activities, batches = polytorch.load("runs/job"), set(), Dataset.batches
+    first, activities, stretches = polytorch.load("runs/job"), set(), Dataset._stretches
     monkeypatch.setattr(
         Dataset,
-        "batches",
-        lambda data, activity, *rest, **more: (
-            activities.add(activity) or batches(data, activity, *rest, **more)
-        ),
+        "_stretches",
+        lambda data, activity, *rest: activities.add(activity) or stretches(data, activity, *rest),
     )
     second = polytorch.run("job.yaml", *FILE, resume=True)
     assert activities == {"scaling"}

@@ -1,7 +1,8 @@
 """One worker's share of a source, read onto the device pass after pass."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -12,10 +13,7 @@ from polytorch.data.transfer import Mover, hold
 from polytorch.data.workers import Workers
 from polytorch.host import CPU
 from polytorch.kernels import SMALL_ROWS
-from polytorch.kernels.masked import Masked
 from polytorch.kernels.rows import Rows
-
-MASK_ROWS = 2**22  # to judge at once
 
 
 class Progress:
@@ -57,35 +55,27 @@ class Dataset:
     def batches(self, activity: str, most: int | None = None, share: float = 1) -> Iterator[Rows]:
         """One pass over the first `share` of this worker's rows, in batches of from one to `most` rows."""
         size = most if most is not None and self._in_place else self._batch_rows
-        positions = self.share[: int(len(self.share) * share)]
-        self.progress.begin(activity, len(positions))
-        for start in positions[::size]:
-            stop = min(start + size, positions.stop)
-            rows = self.read(start, stop)
-            self.rows_read += len(rows)
-            yield from rows.split(most or size)
-            self.progress.advance(stop - start)
+        for start, stop in self._stretches(activity, size, share):
+            yield from self._received(self.source.read(start, stop), most)
 
     def sweep(self, activity: str, most: int | None = None, share: float = 1) -> Iterator[Rows]:
-        """`batches` for a kernel, which gets the view if there is one."""
-        if self.view is None:
-            yield from self.batches(activity, most, share)
-            return
-        positions = self.share[: int(len(self.share) * share)]
-        self.progress.begin(activity, len(positions))
-        for rows, _ in self.stretches(most or len(positions), positions):
-            self.rows_read += rows.count
-            yield rows
-            self.progress.advance(len(rows))
+        """`batches` for a kernel, in whatever form spares it a copy."""
+        size = (most or len(self.share) or 1) if self._lies_ready else self._batch_rows
+        for start, stop in self._stretches(activity, size, share):
+            yield from self._received(self._skim(start, stop), most)
 
-    def stretches(self, size: int, positions: range) -> Iterator[tuple[Rows, int]]:
-        """Rows for a kernel on the source's own device, each with the position of the first."""
-        for start in positions[::size]:
-            stop, view, first = min(start + size, positions.stop), self.view, self.share.start
-            if view is None:
-                yield self.source.read(start, stop), start
-            else:
-                yield view if stop - start == len(view) else view[start - first : stop - first], start
+    @staticmethod
+    def sweep_all(sides: Sequence[Dataset], activity: str) -> Iterator[tuple[int, Rows]]:
+        """Each batch with the number of its side. Sides that filter one stream share each read of it."""
+        filters = [side.source for side in sides if side.view is None and isinstance(side.source, Filtered)]
+        if len(filters) < len(sides):
+            for at, side in enumerate(sides):
+                yield from zip(repeat(at), side.sweep(activity))
+            return
+        for start, stop in sides[0]._stretches(activity, sides[0]._batch_rows):
+            rows = filters[0].source.read(start, stop)
+            for at, side in enumerate(sides):
+                yield from zip(repeat(at), side._received(filters[at].narrowed(rows, start)))
 
     def viewed(self) -> Dataset:
         """With the source's view, if it has one."""
@@ -102,23 +92,27 @@ class Dataset:
         """The same rule, applied once and for all if the rows are many and in a CPU's memory."""
         if not self._maskable:
             return rule
-        first, mask = self.share.start, np.empty(len(self.share), bool)
-        for rows, start in self.stretches(MASK_ROWS, self.share):
+        first, mask, size = (
+            self.share.start,
+            np.empty(len(self.share), bool),
+            self.source.rows_in(BATCH_BYTES),
+        )
+        for start in self.share[::size]:
+            rows = self._skim(start, min(start + size, self.share.stop))
             mask[start - first :][: len(rows)] = rule(rows, start).numpy()
         return lambda rows, start: torch.from_numpy(mask[start - first :][: len(rows)])
 
     def filtered(self, keep: Rule, skippable: float = 0) -> Dataset:
-        """With a mask for its view, if that leaves out at most `skippable` rows for each that it keeps."""
-        view = None
-        if skippable and self._maskable:
-            keep, [(rows, start)] = self.remembered(keep), self.stretches(len(self.share), self.share)
-            masked = Masked(rows.x, rows.y, rows.weight, used=keep(rows, start))
-            view = masked if len(masked) <= (1 + skippable) * masked.count else None
-        return replace(self, source=Filtered(self.source, keep), view=view)
+        """For `skippable`, see `Filtered`."""
+        if not (skippable and self._maskable):
+            return replace(self, source=Filtered(self.source, keep, skippable), view=None)
+        source = Filtered(self.source, keep := self.remembered(keep), skippable)
+        rows = self._skim(self.share.start, self.share.stop)
+        return replace(self, source=source, view=source.masked(rows, keep(rows, self.share.start)))
 
     def cached(self) -> Dataset:
         """The same rows held on the device, if they are small enough; otherwise this data set."""
-        if self._in_place or self.view is not None:
+        if self._lies_ready:
             return self
         size, rows = self._batch_rows, None
         parts = (
@@ -142,12 +136,32 @@ class Dataset:
         return self.source.resident and self.source.device == self.device
 
     @property
+    def _lies_ready(self) -> bool:
+        return self._in_place or self.view is not None
+
+    @property
     def _maskable(self) -> bool:
-        lying = self._in_place or self.view is not None
-        return lying and self.device == CPU and len(self.share) > SMALL_ROWS
+        return self._lies_ready and self.device == CPU and len(self.share) > SMALL_ROWS
 
     @property
     def _batch_rows(self) -> int:
         if self.source.resident and not self._in_place:  # free to read, but not to move
-            return max(BATCH_BYTES // self.source.row_bytes, 1)
+            return self.source.rows_in(BATCH_BYTES)
         return self.source.batch_rows
+
+    def _stretches(self, activity: str, size: int, share: float = 1) -> Iterator[tuple[int, int]]:
+        positions = self.share[: int(len(self.share) * share)]
+        self.progress.begin(activity, len(positions))
+        for start in positions[::size]:
+            yield start, (stop := min(start + size, positions.stop))
+            self.progress.advance(stop - start)
+
+    def _skim(self, start: int, stop: int) -> Rows:
+        if (view := self.view) is None:
+            return self.source.skim(start, stop)
+        return view if stop - start == len(view) else view[start - self.share.start : stop - self.share.start]
+
+    def _received(self, rows: Rows, most: int | None = None) -> Iterable[Rows]:
+        rows = self.move(rows, self.device)
+        self.rows_read += (count := rows.count)
+        return rows.split(most) if most and len(rows) > most else [rows] * bool(count)

@@ -36,7 +36,7 @@ def guess(data: Dataset, kernels: type[Kernels], degree: int, seed: int) -> tupl
     if coverage.strays is not None:
         inputs, targets = _columns(coverage.whole.weighted, data)
         survey = replace(survey, inputs=inputs, targets=targets)
-    return Selection(Part(data, survey), None, 0), coverage
+    return Selection(Part(data, survey), None), coverage
 
 
 def _columns(sample: Rows, data: Dataset) -> tuple[Columns, Columns]:

@@ -58,11 +58,11 @@ class Sample:
     @staticmethod
     def of_masked(rows: Masked, rate: float, random: np.random.Generator | None) -> Sample:
         """About this share of the rows that are used, or with no generator all of them."""
-        if random is not None:
-            drawn = rows.take(torch.from_numpy(even_positions(len(rows), round(len(rows) * rate), random)))
-            if len(drawn):
-                return Sample(drawn, filled((len(drawn),), rows.count / len(drawn), CPU))
-        return Sample(rows.where(rows.used))
+        if random is None:
+            return Sample(rows.where(rows.used))
+        index = even_positions(len(rows), max(round(len(rows) * rate), 1), random)
+        drawn = rows.take(torch.from_numpy(index)) or rows.first()
+        return Sample(drawn, filled((len(drawn),), rows.count / len(drawn), CPU))
 
     @staticmethod
     def join(parts: Sequence[Sample]) -> Sample:

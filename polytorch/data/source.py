@@ -7,6 +7,8 @@ from torch import Tensor
 
 from polytorch.data.schema import Schema
 from polytorch.host import CPU
+from polytorch.kernels import SMALL_ROWS
+from polytorch.kernels.masked import Masked
 from polytorch.kernels.rows import Rows
 from polytorch.settings import Missing
 
@@ -33,6 +35,10 @@ class Source(ABC):
     def read(self, start: int, stop: int) -> Rows:
         """The rows at these positions, or fewer if the source filters. They stay valid after later reads."""
 
+    def skim(self, start: int, stop: int) -> Rows:
+        """`read` for a kernel, which may get a mask in place of a copy."""
+        return self.read(start, stop)
+
     def share(self, rank: int, count: int) -> range:
         """The positions for one of `count` workers to read."""
         return range(self.span * rank // count, self.span * (rank + 1) // count)
@@ -52,25 +58,45 @@ class Source(ABC):
     @property
     def batch_rows(self) -> int:
         """How many positions to read at a time."""
-        return max(self.span if self.resident else BATCH_BYTES // self.row_bytes, 1)
+        return max(self.span, 1) if self.resident else self.rows_in(BATCH_BYTES)
+
+    def rows_in(self, size: int) -> int:
+        """How many take that many bytes."""
+        return max(size // self.row_bytes, 1)
 
 
 class Filtered(Source):
     """The rows of another source that a rule keeps."""
 
-    def __init__(self, source: Source, keep: Rule) -> None:
-        self.source, self.keep = source, keep
+    def __init__(self, source: Source, keep: Rule, skippable: float = 0) -> None:
+        """Rather than wait for a copy, the kernels will skip up to `skippable` rows for each that is kept."""
+        self.source, self.keep, self.skippable = source, keep, skippable
         self.schema, self.span, self.device = source.schema, source.span, source.device
 
     def read(self, start: int, stop: int) -> Rows:
         rows = self.source.read(start, stop)
         return rows.where(self.keep(rows, start))
 
+    def skim(self, start: int, stop: int) -> Rows:
+        return self.narrowed(self.source.read(start, stop), start)
+
+    def narrowed(self, rows: Rows, start: int) -> Rows:
+        """`skim`, for rows that have been read already."""
+        used = self.keep(rows, start)
+        return self.masked(rows, used) or rows.where(used)
+
+    def masked(self, rows: Rows, used: Tensor) -> Masked | None:
+        """None if a copy would be quicker."""
+        if not (self.skippable and used.is_cpu and len(rows) > SMALL_ROWS):
+            return None
+        masked = Masked(rows.x, rows.y, rows.weight, used=used)
+        return masked if len(rows) <= (1 + self.skippable) * masked.count else None
+
     @property
     def batch_rows(self) -> int:
         """Rows that will be kept are chosen all at once, which spares joining them."""
-        at_once = self.source.resident and self.span * self.row_bytes <= CACHE_BYTES
-        return self.source.batch_rows if at_once else super().batch_rows
+        too_many = self.source.resident and self.span * self.row_bytes > CACHE_BYTES
+        return super().batch_rows if too_many else self.source.batch_rows
 
 
 class Resident(Source):

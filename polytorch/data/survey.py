@@ -1,7 +1,7 @@
 """The first pass: checks every value, measures every column and draws a sample."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -67,12 +67,29 @@ class _Batch(NamedTuple):
     summary: Tensor  # see `Kernels.summarise`
     sample: Sample
 
+    @property
+    def spoilt(self) -> bool:
+        """Whether the survey is bound to fail. A GPU is not asked, as that would be a wait."""
+        lightest = 1 if self.weight is None else self.weight[0]
+        return self.summary.is_cpu and not (lightest > 0 and np.isfinite(self.summary.numpy()).all())
 
-def take_survey(data: Dataset, kernels: type[Kernels], sample_size: int, seed: int) -> Survey:
-    expected = len(data.share) if data.view is None else data.view.count
-    rate = sample_size / max(sum(data.workers.gather(expected)), 1)
-    random = np.random.default_rng(seed) if rate < 1 else None
-    own = [_survey_batch(rows, kernels, rate, random) for rows in data.sweep("scaling")]
+
+def take_surveys(
+    sides: Sequence[Dataset], kernels: type[Kernels], sample_size: int, seed: int
+) -> Iterator[Survey]:
+    """Of each side in turn, once all have been read."""
+    expected = (len(side.share) if side.view is None else side.view.count for side in sides)
+    rates = [sample_size / max(sum(sides[0].workers.gather(rows)), 1) for rows in expected]
+    randoms = [np.random.default_rng(seed) if rate < 1 else None for rate in rates]
+    batches: list[list[_Batch]] = [[] for _ in sides]
+    for at, rows in Dataset.sweep_all(sides, "scaling"):
+        batches[at].append(batch := _survey_batch(rows, kernels, rates[at], randoms[at]))
+        if len(rows) < len(sides[at].share) and batch.spoilt:
+            break
+    return map(_survey, sides, batches, strict=True)
+
+
+def _survey(data: Dataset, own: list[_Batch]) -> Survey:
     batches = [batch for part in data.workers.gather(own) for batch in part]
     if not batches:
         raise UnusableRows

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from polytorch.kernels.rows import Rows, positions, take
@@ -33,6 +34,9 @@ class Masked(Rows):
     def take(self, index: Tensor) -> Rows:
         """A copy of those that are used."""
         return self._unmasked.take(take(index, positions(take(self.used, index))))
+
+    def first(self) -> Rows:
+        return self.take(torch.tensor([self.used.numpy().argmax()]))
 
     def split(self, size: int) -> Iterator[Rows]:
         """Copies, for code that knows of no mask."""

@@ -47,6 +47,9 @@ class Rows:
             take(self.x, index), y.result(), None if self.weight is None else take(self.weight, index)
         )
 
+    def first(self) -> Rows:
+        return self[:1]
+
     def where(self, mask: Tensor) -> Rows:
         """A copy of the rows where `mask` is true."""
         return self.take(positions(mask))

@@ -45,16 +45,15 @@ class NumbaKernels(Kernels):
     def summarise(rows: Rows) -> Tensor:
         if len(rows) < TILE_ROWS:
             return Kernels.summarise(rows)
-        x, _, _, used = matrices = matrices_of(rows)
-        first = rows.take(torch.tensor([used.argmax() if len(used) else 0]))
+        first, inputs = rows.first(), rows.x.shape[1]
         pivot = np.concatenate([first.x.numpy()[0], first.y.numpy()[0]], dtype=np.float64)
         columns = len(pivot)
         size, chunks = chunking(len(rows), 4 * columns, max(128 // columns, 16))
         out = aligned((chunks, 4, columns, REGISTER_BYTES // 8), np.float64, 0)
         out[:, 0], out[:, 1] = np.inf, -np.inf
-        readers = _as_they_are(0, x.shape[1], columns), _as_they_are(x.shape[1], columns, columns)
+        readers = _as_they_are(0, inputs, columns), _as_they_are(inputs, columns, columns)
         arguments = (pivot, readers, out.reshape(chunks, 4 * columns, -1))
-        run(scans.summarise, matrices, arguments, size, lambda: (blank_table(columns + 2, DOUBLE),))
+        run(scans.summarise, matrices_of(rows), arguments, size, lambda: (blank_table(columns + 2, DOUBLE),))
         return torch.from_numpy(merge_summaries(out.transpose(1, 0, 3, 2).reshape(4, -1, columns), pivot))
 
     @staticmethod
