@@ -99,10 +99,12 @@ def test_dates(step, zone, tmp_path):
     expected, predict = result.predict(dates), run_python(result)
     assert_allclose([predict(date) for date in dates], expected, rtol=0, atol=1e-12)
     assert predict(dates[3].isoformat()) == predict(dates[3].to_pydatetime()) == predict(dates[3])
+    with pytest.raises(ValueError, match="a zone, as in training"):
+        predict(dates[3].tz_localize(None if zone else "UTC"))
 
     unit, origin = re.search(r"in '(\w+)' since '(.+)'", result.export("c")).groups()
     assert f"in {unit} since {origin}" in result.export("latex")
-    counted = (dates - pd.Timestamp(origin, tz=zone and "UTC")) / pd.Timedelta(1, unit)
+    counted = (dates - pd.Timestamp(origin)) / pd.Timedelta(1, unit)
     assert_allclose(list(map(compile_c(result, tmp_path), counted)), expected, rtol=0, atol=1e-12)
 
 

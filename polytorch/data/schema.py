@@ -1,6 +1,7 @@
 """What the columns of a data set are called and how they were turned into numbers."""
 
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cache
 
 
@@ -15,6 +16,15 @@ class Column:
     # How a text file wrote it, which decides where a new file can be read in two ways.
     decimal: str | None = field(default=None, compare=False)
     date_format: str | None = field(default=None, compare=False)
+
+    @property
+    def since(self) -> str:
+        """The origin as people are told it, which is with its zone if it has one."""
+        return (
+            datetime.fromisoformat(str(self.origin)).replace(tzinfo=UTC).isoformat()
+            if self.zoned
+            else str(self.origin)
+        )
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def describe(result: Result) -> str:
     if result.changed:
         facts = {"model": facts["model"], "fit": "the model has changed since, so its figures do not hold"}
     if result.schema.unused:
-        facts["unused"] = f"{listed(result.schema.unused)} (by default, `inputs` are the columns of numbers)"
+        facts["unused"] = f"{listed(result.schema.unused)} (by default, `inputs` are numbers, and no index)"
     if result.run is not None:
         facts["run"] = str(result.run)
     equation, notes = result.readable, list(result.notes)
@@ -53,7 +53,7 @@ def describe(result: Result) -> str:
 def units(result: Result) -> list[str]:
     """How each column of dates or times is counted."""
     return [
-        f"{symbol(column)} is in {column.unit}s since {column.origin}"
+        f"{symbol(column)} is in {column.unit}s since {column.since}"
         for column in result.schema.inputs
         if column.unit
     ]

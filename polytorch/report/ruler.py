@@ -66,7 +66,7 @@ class Ruler:
         axis.axes.set(**{"xlim" if axis is axis.axes.xaxis else "ylim": (low, high)})
         if named:
             counted = column.unit is not None and not self._dated
-            name_axis(axis, column.name + f" ({column.unit}s from {column.origin})" * counted)
+            name_axis(axis, column.name + f" ({column.unit}s from {column.since})" * counted)
 
     @property
     def _dated(self) -> bool:

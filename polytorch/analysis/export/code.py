@@ -18,8 +18,9 @@ Assignment = tuple[str, str]  # a variable and an expression, valid in both lang
 
 ELAPSED = """\
 def _seconds_between(origin, moment):
-    moments = [datetime.fromisoformat(str(each)) for each in (origin, moment)]
-    start, end = (each.replace(tzinfo=each.tzinfo or timezone.utc) for each in moments)
+    start, end = (datetime.fromisoformat(str(each)) for each in (origin, moment))
+    if (start.tzinfo is None) != (end.tzinfo is None):
+        raise ValueError(f"give the time {'with' if start.tzinfo else 'without'} a zone, as in training")
     return (end - start).total_seconds()
 """
 
@@ -27,13 +28,13 @@ def _seconds_between(origin, moment):
 def python_code(model: Polynomial, schema: Schema) -> str:
     inputs, targets = _names(schema)
     dates = {name: each for name, each in zip(inputs, schema.inputs, strict=True) if kind_of(each) == "date"}
-    imports = ["from datetime import datetime, timezone"] if dates else []
+    imports = ["from datetime import datetime"] if dates else []
     if functions := _functions(schema):
         imports.append(f"from math import {', '.join(functions)}")
     body = [f"# {line}" for line in _legend(schema, "a date, a datetime or ISO text")]
     for name, column in dates.items():
         seconds = np.timedelta64(1, UNITS[str(column.unit)]) // np.timedelta64(1, "s")
-        body.append(f"{name} = _seconds_between({column.origin!a}, {name}) / {seconds}")
+        body.append(f"{name} = _seconds_between({column.since!a}, {name}) / {seconds}")
     body += [f"{name} = {value}" for name, value in _assignments(model, schema)]
     body.append(f"return {', '.join(targets)}")
     function = [f"def predict({', '.join(inputs)}):", *(f"    {line}" for line in body)]
@@ -80,7 +81,7 @@ def _legend(schema: Schema, dates_as: str | None) -> Iterator[str]:
             return ""
         if dates_as and kind_of(column) == "date":
             return f", as {dates_as}"
-        return f", in {column.unit + 's'!a} since {column.origin!a}"
+        return f", in {column.unit + 's'!a} since {column.since!a}"
 
     inputs, targets = _names(schema)
     for name, column in zip(inputs + targets, schema.inputs + schema.targets, strict=True):

@@ -30,7 +30,7 @@ def latex(equation: Equation, schema: Schema) -> str:
         lines.append(f"{_symbol(column)} &= {as_sum(first)}")
         lines += [rf"&\quad {' '.join(line)}" for line in rest]
     lines += [
-        "&" + _text(f"where {column.name} is in {column.unit}s since {column.origin}")
+        "&" + _text(f"where {column.name} is in {column.unit}s since {column.since}")
         for column in schema.inputs
         if column.unit
     ]
