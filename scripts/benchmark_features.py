@@ -20,6 +20,7 @@ FEATURES = {
     "inference": [SURFACE],
     "interval": [SHORT_CURVE, Workload(10**6, 4, 3)],
     "incomplete": [CURVE, SURFACE, LONG],
+    "held_out": [CURVE, SURFACE, LONG],
     "mixed": [CURVE, SURFACE, LONG],
     "huber": [Workload(10**6, 1, 5), Workload(10**6, 4, 3)],
     "adam": [SHORT_CURVE, SURFACE],

@@ -98,8 +98,24 @@ def incomplete(x: Any, y: Any, degree: int) -> Contest:
     return Contest(ours, "normal equations", theirs, partial(errors, x, y))
 
 
+def held_out(x: Any, y: Any, degree: int) -> Contest:
+    """A fifth of the rows are for validation. The peer is given a mask, and copies both parts."""
+    solve = tuned_normal_equations(x, y, degree, torch.get_num_threads())
+    held = np.random.default_rng(0).random(len(x)) < 0.2
+
+    def theirs() -> float:
+        kept, others = np.flatnonzero(~held), np.flatnonzero(held)
+        model = solve.func(x.take(kept, 0), y.take(kept), **solve.keywords)
+        return np.mean((model(x.take(others, 0)) - y.take(others)) ** 2)
+
+    ours = partial(polytorch.fit, x, y, degree=degree, validation=0.2)
+    return Contest(
+        ours, "normal equations", theirs, lambda a, b: f"MSE {a.validation_rmse**2:.3g} and {b:.3g}"
+    )
+
+
 def mixed(x: Any, y: Any, degree: int) -> Contest:
-    """A frame whose first column is in float32, so that both must convert it."""
+    """A frame whose first column is in float32, so that it is no single array."""
     frame = pd.DataFrame(x, copy=True).astype({0: np.float32})
     solve = tuned_normal_equations(np.asfortranarray(x), y, degree, torch.get_num_threads())
     return fit(frame, y, degree)._replace(

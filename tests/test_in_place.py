@@ -197,8 +197,22 @@ def test_other_frames_are_converted(form, columns):
     assert_fits_only(polytorch.fit(form(given), y, 2), slice(None), np.column_stack([*given.values()]), y)
 
 
-def test_logarithms_are_still_taken(columns):
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_dates_beside_them_are_converted_once(library, columns, converted):
     given, y = columns
+    days = np.arange(ROWS) % 365
+    frame = library(
+        {"a": given["int32"], "day": np.datetime64("2024-01-01", "D") + days, "b": given["float64"]}
+    )
+    result = polytorch.fit(frame, y := y + days / 10, 2)
+    assert ROWS <= sum(converted) < 1.02 * ROWS
+    exact = polytorch.closed_form(np.column_stack([given["int32"], days, given["float64"]]), y, 2)
+    assert result.rmse == pytest.approx(exact.rmse, rel=1e-9)
+
+
+@pytest.mark.parametrize("target", [int, float])
+def test_logarithms_are_still_taken(target, columns):
+    given, y = columns[0], columns[1].astype(target)
     x = abs(np.column_stack([given["float64"], given["int64"]])) + 1
     result = polytorch.fit(pl.DataFrame({"a": x[:, 0], "b": x[:, 1].astype(int)}), y, 2, log="a")
     x[:, 0] = np.log(x[:, 0])

@@ -73,7 +73,7 @@ class Block:
     flat: bool = False
     device: torch.device = CPU
     named: bool = False
-    arrays: Callable[[], list[np.ndarray]] = list  # see `Frame`
+    arrays: Callable[[], dict[int, np.ndarray]] = dict  # see `Frame`
 
     def read(self, start: int, stop: int) -> Tensor:
         if not isinstance(self.values, Tensor):
@@ -95,7 +95,7 @@ class Block:
             values = library(given).asarray(given, dtype=library(given).float64, copy=True)
             return to_device(take_logs(values, columns, lambda row: f"row {start + row}"), self.device)
 
-        return replace(self, values=read, columns=columns, arrays=list)
+        return replace(self, values=read, columns=columns)
 
 
 class Converted(Source):
@@ -106,10 +106,36 @@ class Converted(Source):
         self.x, self.y, self.weight = x, y, weight
 
     def read(self, start: int, stop: int) -> Rows:
-        return self.beside(self.x.read(start, stop), start, stop)
+        return self._beside(self.x.read(start, stop), start, stop)
 
-    def beside(self, x: Tensor, start: int, stop: int) -> Rows:
-        """These inputs with the targets and weights of their rows."""
+    def view(self) -> Rows | None:
+        """If the columns that the kernels cannot read where they lie are few enough to convert once."""
+        arrays = {
+            at: each
+            for at, each in self.x.arrays().items()
+            if Apart.takes(each) and not self.x.columns[at].log
+        }
+        others = [at for at in range(len(self.x.columns)) if at not in arrays]
+        if not arrays or not self.fits_cache(len(others)):
+            return None
+        copies = np.empty((len(others), self.span))
+        for start in range(0, self.span if others else 0, size := self.batch_rows):
+            copies[:, start : start + size] = (
+                self.x.read(start, min(start + size, self.span)).numpy().T[others]
+            )
+        arrays.update(zip(others, copies, strict=True))
+        return self._beside(cast(Tensor, Apart([arrays[at] for at in sorted(arrays)])), 0, self.span)
+
+    def fits_cache(self, inputs: int) -> bool:
+        """Whether this many inputs may be copied whole, with the targets and weights that need it."""
+        blocks = (
+            each
+            for each in (self.y, self.weight)
+            if each and not each.ready(self.device, each is self.weight)
+        )
+        return 8 * self.span * (inputs + sum(len(each.columns) for each in blocks)) <= CACHE_BYTES
+
+    def _beside(self, x: Tensor, start: int, stop: int) -> Rows:
         y = x[:, :0] if self.y is None else self.y.read(start, stop)
         y = y if y.device == self.device else y.to(self.device)
         if self.weight is None:
@@ -118,23 +144,8 @@ class Converted(Source):
 
 
 def _assemble(schema: Schema, x: Block, y: Block | None, weight: Block | None) -> Source:
-    source = Converted(schema, x, y, weight)
-    inputs, *others = (
-        8 * block.rows * len(block.columns)
-        if block and not block.ready(x.device, double=block is weight)
-        else 0
-        for block in (x, y, weight)
-    )
-    if inputs + sum(others) <= CACHE_BYTES:
-        return Resident(source.read(0, x.rows), schema)
-    if (
-        y is not None
-        and sum(others) <= CACHE_BYTES
-        and (arrays := x.arrays())
-        and all(map(Apart.takes, arrays))
-    ):
-        source.view = source.beside(cast(Tensor, Apart(arrays)), 0, x.rows)
-    return source
+    source, inputs = Converted(schema, x, y, weight), 0 if x.ready(x.device, double=False) else len(x.columns)
+    return Resident(source.read(0, x.rows), schema) if source.fits_cache(inputs) else source
 
 
 def _block(data: Any, role: str, schema: Schema | None = None) -> Block:

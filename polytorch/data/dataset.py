@@ -79,7 +79,7 @@ class Dataset:
 
     def viewed(self) -> Dataset:
         """With the source's view, if it has one."""
-        view = self.source.view
+        view = self.source.view()
         return self if view is None else replace(self, view=view[self.share.start : self.share.stop])
 
     def whole(self) -> Rows | None:

@@ -44,7 +44,7 @@ class Frame:
     names: Sequence[str] | None = None
     flat: bool = False
     floats: Callable[[], np.ndarray | None] = lambda: None  # all columns at once, where that is cheap
-    arrays: Callable[[], list[np.ndarray]] = list  # each column where it lies, if all are in one piece
+    arrays: Callable[[], dict[int, np.ndarray]] = dict  # by position, the columns that need no copy
     numbered: bool = False  # its columns have pandas' default labels: 0, 1, 2
     row_labels: Container[str] = ()  # of a pandas Series, which may be a row rather than a column
 
@@ -196,9 +196,9 @@ def _pandas_frame(data: Any) -> Frame:
     )
 
 
-def _pandas_arrays(data: Any) -> list[np.ndarray]:
-    plain = all(isinstance(dtype, np.dtype) for dtype in data.dtypes)
-    return [column.to_numpy() for _, column in data.items()] if plain else []
+def _pandas_arrays(data: Any) -> dict[int, np.ndarray]:
+    columns = enumerate(column for _, column in data.items())
+    return {at: column.to_numpy() for at, column in columns if isinstance(column.dtype, np.dtype)}
 
 
 def _pandas_series(column: Any) -> Series:
@@ -233,16 +233,21 @@ def _arrow_frame(table: Any) -> Frame:
     return Frame(series, len(table), _names(table.column_names), arrays=partial(_arrow_arrays, columns))
 
 
-def _arrow_arrays(columns: list[Any]) -> list[np.ndarray]:
-    with suppress(ValueError):  # nulls, or bits for flags
-        return [chunk.to_numpy(zero_copy_only=True) for (chunk,) in (each.chunks for each in columns)]
-    return []
+def _arrow_arrays(columns: list[Any]) -> dict[int, np.ndarray]:
+    arrays = {}
+    for at, column in enumerate(columns):
+        with suppress(ValueError):  # it has several chunks, nulls, or bits for flags
+            (chunk,) = column.chunks
+            arrays[at] = chunk.to_numpy(zero_copy_only=True)
+    return arrays
 
 
-def _polars_arrays(data: Any) -> list[np.ndarray]:
-    with suppress(RuntimeError):
-        return [column.to_numpy(allow_copy=False) for column in data]
-    return []
+def _polars_arrays(data: Any) -> dict[int, np.ndarray]:
+    arrays = {}
+    for at, column in enumerate(data):
+        with suppress(RuntimeError):
+            arrays[at] = column.to_numpy(allow_copy=False)
+    return arrays
 
 
 def _polars_series(column: Any, at_once: bool = False) -> Series:

@@ -28,7 +28,6 @@ class Source(ABC):
     span: int
     device = CPU
     resident = False  # `read` returns views at no cost, so a range of any size may be read at once
-    view: Rows | None = None  # all rows with `Apart` for their inputs, where reading them would be a copy
     missing: Missing = "error"  # what a missing value means unless the user says otherwise
 
     @abstractmethod
@@ -38,6 +37,10 @@ class Source(ABC):
     def skim(self, start: int, stop: int) -> Rows:
         """`read` for a kernel, which may get a mask in place of a copy."""
         return self.read(start, stop)
+
+    def view(self) -> Rows | None:
+        """All rows with `Apart` for their inputs, where that spares the compiled CPU kernels a copy."""
+        return None
 
     def share(self, rank: int, count: int) -> range:
         """The positions for one of `count` workers to read."""
