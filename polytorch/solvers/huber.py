@@ -2,13 +2,12 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from polytorch.data.passes import whole_pass
 from polytorch.data.sampling import Sample
-from polytorch.host import to_device
+from polytorch.host import Array, joined, to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.problem import Problem
@@ -29,7 +28,7 @@ def estimate_threshold(problem: Problem, kernels: Kernels, weights: Tensor) -> T
             (_errors(kernels, rows, weights), None if rows.weight is None else rows.weight.contiguous())
         )
     sizes, counts = zip(*(part for parts in problem.data.workers.gather(own) for part in parts), strict=True)
-    return threshold_of(torch.cat(sizes), None if counts[0] is None else torch.cat(counts))
+    return threshold_of(joined(sizes), None if counts[0] is None else joined(counts))
 
 
 def first_threshold(problem: Problem, estimate: Tensor) -> Tensor:
@@ -40,8 +39,8 @@ def first_threshold(problem: Problem, estimate: Tensor) -> Tensor:
 
 def threshold_of(errors: Tensor, weight: Tensor | None) -> Tensor:
     """(targets,), from absolute residuals, which it may reorder."""
-    if weight is None and errors.is_cpu:  # selecting is ten times quicker than sorting
-        median = torch.from_numpy(np.median(errors.numpy(), axis=0, overwrite_input=True))
+    if weight is None and errors.is_cpu:
+        median = torch.from_numpy(_median(errors.numpy().T))
     else:
         median = _weighted_median(errors, torch.ones_like(errors[:, 0]) if weight is None else weight)
     return (median * THRESHOLD_PER_MEDIAN).clamp(min=LEAST_THRESHOLD)
@@ -59,6 +58,13 @@ def rests_on_few_rows(problem: Problem, kernels: Kernels, weights: Tensor, thres
 
 def _errors(kernels: Kernels, rows: Rows, weights: Tensor) -> Tensor:
     return kernels.evaluate(rows.x, weights).sub_(kernels.basis.scaled_targets(rows.y)).abs_()
+
+
+def _median(values: Array) -> Array:
+    """Per row, which it reorders. `np.median` selects several places at once, and so without SIMD."""
+    count = values.shape[1]
+    values.partition(count // 2)
+    return (values[:, : (count + 1) // 2].max(1) + values[:, count // 2]) / 2
 
 
 def _weighted_median(values: Tensor, weight: Tensor) -> Tensor:
