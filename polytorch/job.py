@@ -57,14 +57,19 @@ def _guessable(data: Dataset, settings: FitSettings, kernels: type[Kernels], ter
 
 
 def _skippable(data: Dataset, settings: FitSettings, terms: int) -> float:
-    """How many rows a compiled kernel can skip in the time that it takes to copy one."""
+    """How many rows the compiled kernels can skip, over a fit, in the time that copying one would take."""
     schema = data.source.schema
     rows = COPY_TERMS * (len(schema.inputs) + len(schema.targets)) / (terms * len(schema.targets))
     if not data.fits_cache:
         return rows
-    # One copy then serves every pass, and also all that is no kernel and so takes no mask.
-    descends = settings.optimizer == "conjugate" and settings.loss == "mse"
-    return rows / USUAL_PASSES if descends and not settings.check and settings.inference is not True else 0
+    # One copy then serves every pass, and these would need it anyway.
+    copying = (
+        settings.optimizer != "conjugate",
+        settings.loss == "huber",
+        settings.check,
+        settings.inference is True,
+    )
+    return 0 if any(copying) else rows / USUAL_PASSES
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,7 @@ class Job:
         else:
             stride = min(max(1_536 // terms, 16), 128)  # the dearer a pass, the more a larger sample saves
             sample_size = max(SAMPLE_ROWS, 10 * terms, min(source.span // stride, 2 * SAMPLE_ROWS))
-        if kernels.name == "numba" and 2 * sample_size < source.span:
+        if kernels.name == "numba" and 2 * sample_size < source.span:  # a sample of all rows would be no copy
             data = data.viewed()
         if guessing and not search and min(limits) and _guessable(data, settings, kernels, terms):
             selection, coverage = guess(data, kernels, max(limits), settings.seed)

@@ -307,6 +307,16 @@ def test_one_row_of_a_frame_is_not_taken_for_a_column(inputs, row):
         as_inputs(frame.iloc[row], as_source(X, Y).schema)
 
 
+def test_what_can_be_read_in_only_one_way_is():
+    frame = pd.DataFrame({"a": [1.0, 2.0]}, index=["a", "z"])
+    schema = as_source(frame, [0, 1]).schema
+    assert everything(as_inputs(frame["a"], schema)).x.tolist() == [[1], [2]]
+    assert everything(as_inputs(frame.iloc[1], schema)).x.tolist() == [[2]]
+    frame = pd.DataFrame(X, columns=["temp (C)", "b"])
+    rows = list(frame.itertuples(index=False))  # which renames the first field
+    assert everything(as_inputs(rows, as_source(frame, Y).schema)).x.tolist() == X.tolist()
+
+
 @pytest.mark.parametrize("library", [pd, pl])
 def test_dates_as_text_are_named_as_such(library):
     with pytest.raises(InputError, match=r"'2024-02-25' is a date written as text.*to_datetime"):

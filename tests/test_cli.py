@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 
@@ -257,7 +258,7 @@ def test_intervals_after_a_weighted_fit_match_statsmodels(call, header, columns)
 
 
 def test_weights_that_are_missing_zero_or_negative(call):
-    polytorch.fit(X, Y, sample_weight=WEIGHTS).save("model")
+    polytorch.fit(X, Y, sample_weight=1 / pd.Series(WEIGHTS, name="variance")).save("model")
     Path("new.csv").write_text("x,sample_weight\n1,\n1,0\n")
     printed = table(call("predict model new.csv --interval"))
     np.testing.assert_equal(printed["upper"], [np.nan, np.inf])

@@ -253,6 +253,14 @@ def test_a_pandas_index_is_an_input_only_by_name_or_for_want_of_another(index, t
     assert values(open_path(path))[:, 0].tolist() == [7, 3, 4]
 
 
+@pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
+@pytest.mark.parametrize("zone", [None, "Europe/Paris"])
+def test_parquet_tells_whether_times_have_a_zone(unit, zone, tmp_path):
+    times = pd.date_range("2024-03-01", periods=9, tz=zone, unit=unit)
+    pd.DataFrame({"t": times, "y": 1.0}).to_parquet(path := tmp_path / "a.parquet")
+    assert open_path(path).schema.inputs[0].zoned == bool(zone)
+
+
 def test_an_index_of_dates_is_the_input_of_a_time_series(tmp_path):
     series = pd.DataFrame({"y": 1.0}, pd.date_range("2024-03-01", periods=3, name="day"))
     series.to_parquet(path := tmp_path / "a.parquet")

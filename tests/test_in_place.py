@@ -143,7 +143,9 @@ def columns(monkeypatch):
     x, y = problems.make(problems.lognormal, 0, ROWS, 5)
     kinds = [np.float64, np.float32, np.int64, np.int32]
     given = {kind.__name__: (50 * (x[:, at] - 1)).astype(kind) for at, kind in enumerate(kinds)}
-    return given | {"flag": x[:, 4] > 1}, (100 * y).astype(np.int64)
+    return given | {"flag": np.where(x[:, 4] > 1, 255, 0).astype(np.uint8).view(bool)}, (100 * y).astype(
+        np.int64
+    )
 
 
 @pytest.fixture
@@ -217,6 +219,22 @@ def test_logarithms_are_still_taken(target, columns):
     result = polytorch.fit(pl.DataFrame({"a": x[:, 0], "b": x[:, 1].astype(int)}), y, 2, log="a")
     x[:, 0] = np.log(x[:, 0])
     assert result.rmse == pytest.approx(polytorch.closed_form(x, y, 2).rmse, rel=1e-9)
+
+
+def test_gaps_are_found_in_a_frame_of_few_values(columns):
+    given, y = columns
+    frame = pd.DataFrame({name: given[name] for name in ("float64", "int64")})
+    frame.loc[7_000, "float64"] = np.nan
+    assert polytorch.fit(frame, y, 2, missing="drop").dropped_rows == 1
+
+
+def test_a_few_rows_may_be_all_that_is_left():
+    x, y = problems.make(problems.uniform, 0, ROWS, 2)
+    y = np.column_stack([y, y**2])
+    y[50:] = np.nan
+    assert polytorch.fit(x, y, 3, missing="drop").rmse == pytest.approx(
+        polytorch.closed_form(x[:50], y[:50], 3).rmse
+    )
 
 
 class Stream(Source):

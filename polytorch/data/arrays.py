@@ -51,7 +51,8 @@ def as_source(x: Any, y: Any, weight: Any = None, *, log: str | Sequence[str] = 
         columns = with_logs(inputs.columns + targets.columns, [log] if isinstance(log, str) else log)
         width = len(inputs.columns)
         inputs, targets = inputs.logged(columns[:width]), targets.logged(columns[width:])
-    weight_column = None if weights is None else weights.columns[0]
+    # Not by the name of a Series, which `1 / frame.sigma**2` keeps.
+    weight_column = None if weights is None else Column("sample_weight")
     schema = Schema(inputs.columns, targets.columns, inputs.named, targets.flat, weight=weight_column)
     return _assemble(schema, inputs, targets, weights)
 

@@ -56,7 +56,10 @@ class Frame:
     def matching(self, schema: Schema) -> Frame:
         """The model's inputs among these columns: by name if both sides have names."""
         names, wanted = self.names, [column.name for column in schema.inputs]
-        if self.flat and (len(wanted) > 1 or (schema.named and wanted[0] in self.row_labels)):
+        is_row = schema.named and names != wanted and wanted[0] in self.row_labels
+        if is_row and self.rows == len(wanted) == 1:
+            return self
+        if self.flat and (len(wanted) > 1 or is_row):
             raise InputError(
                 f"x has one axis, so it is read as a column; for one row with {listed(wanted)}, give [x]"
             )
@@ -151,7 +154,8 @@ def array_frame(array: np.ndarray, flat: bool) -> Frame:
 def _fields(row: Any) -> dict[str, Any] | None:
     """A named tuple, a dict or a row of a frame, by the names of its values."""
     if hasattr(row, "_asdict"):
-        return dict(row._asdict())
+        renamed = any(name.startswith("_") for name in row._fields)  # as one that is no identifier becomes
+        return None if renamed else dict(row._asdict())
     return dict(row) if hasattr(row, "keys") and all(isinstance(key, str) for key in row.keys()) else None  # noqa: SIM118
 
 

@@ -8,7 +8,6 @@ from polytorch.data.source import Source
 from polytorch.data.workers import Workers
 from polytorch.errors import InputError
 from polytorch.host import nimble, to_device
-from polytorch.kernels import choose_kernels
 from polytorch.kernels.fence import Fence
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows, positions
@@ -21,9 +20,9 @@ HOW_TO_DROP = ' with missing="drop"'
 class Screen:
     """A `Rule` that keeps the usable rows. It notes what is wrong with the others as it first meets them."""
 
-    def __init__(self, source: Source, missing: Missing | None) -> None:
-        self._source, self._missing = source, missing or source.missing
-        self._kernels = choose_kernels(source.device, source.span, len(source.schema.inputs))
+    def __init__(self, source: Source, kernels: type[Kernels], missing: Missing | None) -> None:
+        """`kernels` are for the source's own device."""
+        self._source, self._kernels, self._missing = source, kernels, missing or source.missing
         self._seen_to = self._dropped = 0
         self._fault: str | None = None
 

@@ -13,6 +13,7 @@ from polytorch.data.source import Rule
 from polytorch.data.survey import MANY_ROWS, Survey, UnusableRows, take_surveys
 from polytorch.errors import InputError
 from polytorch.host import CPU, to_device
+from polytorch.kernels import choose_kernels
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.settings import Missing
@@ -60,7 +61,13 @@ def select_rows(
     with suppress(UnusableRows):  # clean data, the usual case, pay for no search
         if _starts_clean(data):
             return split(None)
-    screen = Screen(data.source, missing)
+    source = data.source
+    scanner = (
+        kernels
+        if source.device == data.device
+        else choose_kernels(source.device, source.span, len(source.schema.inputs))
+    )
+    screen = Screen(source, scanner, missing)
     try:
         return replace(split(data.remembered(screen)), dropped_rows=screen.dropped_rows(data.workers))
     except UnusableRows as error:

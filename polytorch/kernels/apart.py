@@ -37,7 +37,7 @@ class Apart:
     def take(self, index: NDArray[np.int64]) -> Tensor:
         return torch.from_numpy(np.array([column.take(index) for column in self._columns], np.float64).T)
 
-    def numpy(self) -> NDArray[np.int64]:
-        """What the kernels read: in every row, each column's address, which its place in `KINDS` follows."""
+    def addresses(self) -> NDArray[np.int64]:
+        """(rows, columns), all rows alike. In memory, an index of `KINDS` follows each address."""
         places = np.array([(column.ctypes.data, KINDS.index(column.dtype)) for column in self._columns])
         return np.broadcast_to(places[:, 0], self.shape)

@@ -183,9 +183,9 @@ class Kernels:
             )
         if box is not None:
             rows = rows.take(all_but(self.outside(rows.x, Fence.around(box)), len(rows)))
-        columns = torch.cat(
-            [self.basis.features(rows.x, dtype).double(), self.basis.scaled_targets(rows.y).T]
-        )
+        columns = self.basis.features(rows.x, dtype).double()
+        if rows.y.shape[1]:
+            columns = torch.cat([columns, self.basis.scaled_targets(rows.y).T])
         return columns * rows.weights() @ columns.T
 
     def _chunk_rows(self, x: Tensor) -> int:

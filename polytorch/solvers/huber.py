@@ -7,7 +7,7 @@ from torch import Tensor
 
 from polytorch.data.passes import whole_pass
 from polytorch.data.sampling import Sample
-from polytorch.host import Array, joined, to_device
+from polytorch.host import Array, joined, nimble, to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.problem import Problem
@@ -69,7 +69,7 @@ def _median(values: Array) -> Array:
 
 def _weighted_median(values: Tensor, weight: Tensor) -> Tensor:
     """Per column. Whole weights give the median of rows repeated that often."""
-    ordered, order = values.T.sort(dim=1)
-    below = weight[order].cumsum(1)
+    order = to_device(nimble(values).T.argsort(1), values.device)  # NumPy's sort is several times quicker
+    below = to_device(nimble(weight)[nimble(order)].cumsum(1), values.device).contiguous()
     middle = [torch.searchsorted(below, below[:, -1:] / 2, side=side) for side in ("left", "right")]
-    return ordered.gather(1, torch.cat(middle, dim=1)).mean(1)
+    return values.T.gather(1, order.gather(1, torch.cat(middle, dim=1))).mean(1)

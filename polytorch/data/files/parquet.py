@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -135,9 +136,12 @@ class ParquetTable(Table):
 
     def _find_index(self) -> None:
         notes = self._by_file("decode(value)", "parquet_kv_metadata", "key = 'pandas'")
-        levels = json.loads(notes[self.files[0]] or "{}").get("index_columns", [])
-        self.index = [at for at, field in enumerate(self.fields) if field in levels]
-        self.unstored_index = next((str(each["name"] or "") for each in levels if isinstance(each, dict)), "")
+        with suppress(ValueError, TypeError, KeyError):  # the note is missing, or not as pandas writes it
+            levels = json.loads(notes[self.files[0]])["index_columns"]
+            self.index = [at for at, field in enumerate(self.fields) if field in levels]
+            self.unstored_index = next(
+                (str(each["name"] or "") for each in levels if isinstance(each, dict)), ""
+            )
 
     def _refuse_hidden(self, keys: Sequence[str]) -> None:
         """A folder's value hides a stored column of the same name, which is harmless if that is constant."""
@@ -177,7 +181,7 @@ class ParquetTable(Table):
             value = f"({cell}::DOUBLE * {MICROSECONDS[stored]})"
         # A marker such as -99.9 matches a float32 only in that precision.
         value = f"coalesce({value}::{'FLOAT' if stored == 'FLOAT' else 'DOUBLE'}, 'NaN')"
-        return Spelling(kind, zoned=stored.endswith("TIME ZONE")), value
+        return Spelling(kind, zoned="TIME ZONE" in stored or "TIMESTAMPTZ" in stored), value
 
     def _head(self, position: int, expression: str, stored: str) -> np.ndarray:
         """From the files in which the column has this type."""

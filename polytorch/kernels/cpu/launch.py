@@ -8,6 +8,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
+from polytorch.kernels.apart import Apart
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.cpu import scans, tiles
 from polytorch.kernels.cpu.layout import Numbers, gather_numbers, lay_out, padded
@@ -64,7 +65,7 @@ class NumbaKernels(Kernels):
         size, chunks = chunking(rows, 4 * inputs, rows)
         out, ends = np.empty(rows, np.uint32), np.empty(chunks, np.int64)
         arguments = (_as_they_are(0, inputs, inputs), fence, out, ends)
-        run(scans.outside, (x.numpy(),), arguments, size, lambda: (blank_table(inputs + 1, DOUBLE),))
+        run(scans.outside, (_inputs(x),), arguments, size, lambda: (blank_table(inputs + 1, DOUBLE),))
         parts = [out[chunk * size : end] for chunk, end in enumerate(ends.tolist())]
         return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
 
@@ -115,9 +116,9 @@ class NumbaKernels(Kernels):
             return super().products(rows, dtype, stripes, box)
         layout, numbers, kind = self._layout, self._numbers_in(dtype), NUMPY_DTYPE[dtype]
         stripes = stripes or Stripes(np.zeros(1, np.int64), len(rows))
-        limits, used = np.empty((0, 2)), layout.columns
+        limits, columns = np.empty((0, 2)), layout.columns
         if box is not None:
-            limits = (box.T[used] - numbers.center[used, None]) * numbers.scale[used, None]
+            limits = (box.T[columns] - numbers.center[columns, None]) * numbers.scale[columns, None]
         gains = np.concatenate([self._gains, np.ones(rows.y.shape[1])])
         blocks = -(-len(gains) // BLOCK)
         cells = blocks * (blocks + 1) // 2 * BLOCK**2
@@ -207,7 +208,11 @@ def _mirrored(size: int) -> Array:
 
 def matrices_of(rows: Rows) -> tuple[Array, Array, Array, Array]:
     used = rows.used.numpy() if isinstance(rows, Masked) else NO_MASK
-    return rows.x.numpy(), rows.y.numpy(), _column(rows.weight), used
+    return _inputs(rows.x), rows.y.numpy(), _column(rows.weight), used
+
+
+def _inputs(x: Tensor | Apart) -> Array:
+    return x.addresses() if isinstance(x, Apart) else x.numpy()
 
 
 def _output(count: int, rows: int, kind: DTypeLike) -> Array:

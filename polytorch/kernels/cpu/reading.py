@@ -183,7 +183,7 @@ class Columns:
 
 
 def _by_kind(builder: Any, entry: Any, start: Any) -> Iterator[Any]:
-    """For an entry of `Apart.numpy`: a branch for each kind of column, with the address of this row."""
+    """For an entry of `Apart.addresses`: a branch for each kind of column, with the address of this row."""
     address, kind = (builder.load(builder.gep(entry, [LONG(at)])) for at in range(2))
     with ExitStack() as otherwise:
         for number, dtype in enumerate(KINDS):

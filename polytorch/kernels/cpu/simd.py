@@ -68,6 +68,8 @@ def align_stack(builder: Any) -> None:
 def cast(builder: Any, vector: Any, element: Any) -> Any:
     if vector.type.element == element:
         return vector
+    if vector.type.element == ir.IntType(8):  # flags, of which any but zero is true
+        return builder.uitofp(_are_set(builder, vector), ir.VectorType(element, vector.type.count))
     if isinstance(vector.type.element, ir.IntType):
         return builder.sitofp(vector, ir.VectorType(element, vector.type.count))
     resize = builder.fpext if element == ir.DoubleType() else builder.fptrunc
@@ -159,8 +161,11 @@ def if_within(typing: Any, value: Any, low: Any, high: Any, tile: Any) -> Typed:
 def flags_at(builder: Any, address: Any, lanes: int) -> Any:
     """Which of that many bytes are set."""
     kind = ir.VectorType(ir.IntType(8), lanes)
-    flags = builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
-    return builder.icmp_unsigned("!=", flags, kind(None))
+    return _are_set(builder, builder.load(builder.bitcast(address, kind.as_pointer()), align=1))
+
+
+def _are_set(builder: Any, flags: Any) -> Any:
+    return builder.icmp_unsigned("!=", flags, flags.type(None))
 
 
 @intrinsic

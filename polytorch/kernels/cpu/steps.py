@@ -34,6 +34,12 @@ def blank_unused(used: Array, place: Place, table: Array, slot: int, blank: floa
 
 
 @helper
+def blank_inputs(used: Array, place: Place, layout: Layout, table: Array) -> None:
+    for i in range(len(layout.powers) if len(used) else 0):
+        blank_unused(used, place, table, layout.powers[i, 0], 0.0)
+
+
+@helper
 def read_weights(weight: Array, used: Array, place: Place, repeats: int, table: Array, slot: int) -> None:
     """The tile's row weights, zero for unused and repeated rows. The slot starts out with ones."""
     if len(weight):

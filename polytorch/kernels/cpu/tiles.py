@@ -31,7 +31,7 @@ from polytorch.kernels.cpu.simd import (
 from polytorch.kernels.cpu.steps import (
     add_terms,
     ahead,
-    blank_unused,
+    blank_inputs,
     expand,
     flush,
     helper,
@@ -136,8 +136,7 @@ def gradient(
                 keep_lowest(figures, first_figure + column, value)
                 keep_highest(figures, first_figure + inputs + column, value)
                 store(table, slot, (value - kind(numbers.center[column])) * kind(numbers.scale[column]))
-            for i in range(len(layout.powers)):
-                blank_unused(used, place, table, layout.powers[i, 0], 0.0)
+            blank_inputs(used, place, layout, table)
             expand(layout, numbers, table)
             read_weights(weight, used, place, row - place[0], table, weight_slot)
             for target in range(len(weights)):
@@ -209,8 +208,7 @@ def products(
             row = _striped(stripes, position)
             place = whole_tile(row, x, table)[0], _striped(stripes, min(position + ahead(x), stop - 1))
             read_columns(x, place, numbers.center, numbers.scale, table, layout.first_slots)
-            for i in range(len(layout.powers)):
-                blank_unused(used, place, table, layout.powers[i, 0], 0.0)
+            blank_inputs(used, place, layout, table)
             read_weights(weight, used, place, row - place[0], table, weight_slot)
             scale = root(load(table, weight_slot)) if len(weight) else load(table, weight_slot)
             for i in range(len(box)):
