@@ -7,8 +7,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from polytorch.data.adapters import as_frame
 from polytorch.data.arrays import as_inputs
-from polytorch.data.frames import Frame, array_frame, as_frame
+from polytorch.data.frames import Frame, array_frame
 from polytorch.data.screening import HOW_TO_DROP
 from polytorch.data.source import Resident
 from polytorch.errors import InputError

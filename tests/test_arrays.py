@@ -11,7 +11,7 @@ import scipy.sparse
 import torch
 
 from polytorch import fit
-from polytorch.data import arrays, frames
+from polytorch.data import adapters, arrays, frames
 from polytorch.data.arrays import as_inputs, as_source
 from polytorch.data.schema import Column
 from polytorch.errors import InputError
@@ -87,7 +87,7 @@ def test_other_types_are_converted_once_or_by_batch(form, large, monkeypatch):
         monkeypatch.setattr(arrays, "CACHE_BYTES", 8)
         monkeypatch.setattr(frames, "PIECE_VALUES", 2)
         monkeypatch.setattr(frames, "SHARED_ROWS", 2)
-        monkeypatch.setattr(frames, "FEW_VALUES", 0)
+        monkeypatch.setattr(adapters, "FEW_VALUES", 0)
     source = as_source(CONVERTED[form](X), Y.tolist(), Y.astype(np.float32))
     rows = source.read(2, 5)
     assert source.resident != large
@@ -192,9 +192,9 @@ def test_a_structured_array_is_a_frame():
     np.testing.assert_equal(everything(as_inputs(later, schema)).x.numpy(), [[2, np.nan], [3, 3]])
 
 
-@pytest.mark.parametrize("few", [0, frames.FEW_VALUES])
+@pytest.mark.parametrize("few", [0, adapters.FEW_VALUES])
 def test_a_pandas_frame_of_floats_is_not_copied(few, monkeypatch):
-    monkeypatch.setattr(frames, "FEW_VALUES", few)
+    monkeypatch.setattr(adapters, "FEW_VALUES", few)
     frame = pd.DataFrame(X, columns=["a", "b"])
     assert np.shares_memory(everything(as_source(frame, Y)).x.numpy(), frame.to_numpy())
     assert not as_source(pd.DataFrame(X), Y).schema.named

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.data.adapters import as_frame
 from polytorch.data.columns import EXACT_WHOLE, check_kind, refuse_rounding, take_logs, with_logs
-from polytorch.data.frames import Frame, array_frame, as_frame, pieces
+from polytorch.data.frames import Frame, array_frame, pieces
 from polytorch.data.schema import Column, Schema, numbered
 from polytorch.data.source import CACHE_BYTES, Resident, Source
 from polytorch.errors import InputError
