@@ -87,14 +87,14 @@ def _sides(
         return [data.filtered(usable, skippable) if usable else data]
     held_out = _held_out(data.source.span, validation, seed)
 
-    def side(pattern: NDArray[np.bool]) -> Dataset:
+    def side(pattern: NDArray[np.bool], skippable: float) -> Dataset:
         def keep(rows: Rows, start: int) -> Tensor:
             mask = to_device(np.resize(np.roll(pattern, -start), len(rows)), rows.x.device)
             return mask & usable(rows, start) if usable else mask
 
         return data.filtered(keep, skippable)
 
-    return [side(~held_out), side(held_out)]
+    return [side(~held_out, skippable), side(held_out, 2 * skippable)]  # the latter is read half as often
 
 
 def _starts_clean(data: Dataset) -> bool:
