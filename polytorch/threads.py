@@ -8,19 +8,21 @@ thread alone, and the parallel work goes to ordinary pools, on as many threads a
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from polytorch.ahead import map_ahead
+
+Undo = Callable[[], object]
 
 UNBUFFERED_VALUES = 1024  # to broadcast over shorter lines than this, NumPy first copies them
 
@@ -35,8 +37,8 @@ class _ThisThread(threading.local):
 class _Process:
     forked = False
     blas_lock = threading.Lock()
-    blas_holders = 0
-    blas_counts: Sequence[tuple[Any, int]] = ()  # of the libraries that have been lowered
+    blas_holders: ClassVar[set[object]] = set()
+    blas_counts: ClassVar[list[tuple[Any, int]]] = []  # of the libraries that have been lowered
 
 
 _this_thread = _ThisThread()
@@ -50,17 +52,25 @@ def thread_count() -> int:
 @contextmanager
 def calculating() -> Iterator[None]:
     """Hold torch and NumPy to the calling thread, and have NumPy overflow as silently as torch does."""
-    before, _this_thread.budget = _this_thread.budget, thread_count()
-    counts = _swap_torch_threads(1, 1)
-    _hold_blas()
+    budget, undo, holder = _this_thread.budget, list[Undo](), object()
+
+    def restore() -> None:
+        _this_thread.budget = budget
+        _release_blas(holder)
+        _run_back(undo)
+
     try:
+        _this_thread.budget = thread_count()
+        _set_torch_threads(1, undo)
+        _hold_blas(holder)
         with np.errstate(all="ignore"):
             np.setbufsize(UNBUFFERED_VALUES)  # errstate restores this too
             yield
     finally:
-        _release_blas()
-        _swap_torch_threads(*counts)
-        _this_thread.budget = before
+        try:
+            restore()
+        finally:
+            restore()  # Ctrl-C may have cut the first short
 
 
 @contextmanager
@@ -69,11 +79,12 @@ def threaded_torch(worthwhile: bool) -> Iterator[None]:
     if not worthwhile or _Process.forked:
         yield
         return
-    counts = _swap_torch_threads(thread_count(), thread_count())
+    undo = list[Undo]()
     try:
+        _set_torch_threads(thread_count(), undo)
         yield
     finally:
-        _swap_torch_threads(*counts)
+        _run_back(undo)
 
 
 def assist[Answer](function: Callable[[], Answer]) -> Future[Answer]:
@@ -92,41 +103,43 @@ def in_parallel[Item, Answer](function: Callable[[Item], Answer], items: Iterabl
         yield from map_ahead(function, chain(first, items), _pool(threads), threads)
 
 
-def _swap_torch_threads(openmp: int, mkl: int) -> tuple[int, int]:
-    """Set this thread's counts, and return the old ones. `torch.set_num_threads` would affect new threads."""
-    before = torch.get_num_threads()
-    if openmp != before:
-        for library in _libraries("openmp"):
-            library.set_num_threads(openmp)
-    return before, _swap_mkl_threads(mkl)
+def _set_torch_threads(count: int, undo: list[Undo]) -> None:
+    """For this thread alone. `torch.set_num_threads` would affect new threads."""
+    torch.get_num_threads()  # on a thread's first call, torch sets a count of its own
+    for library in _libraries("openmp"):
+        if (before := library.num_threads) != count:
+            undo.append(partial(library.set_num_threads, before))
+            library.set_num_threads(count)
+    undo.append(partial(_swap_mkl_threads, _swap_mkl_threads(count)))
 
 
-def _hold_blas() -> None:
+def _run_back(undo: list[Undo]) -> None:
+    while undo:
+        undo[-1]()
+        undo.pop()
+
+
+def _hold_blas(holder: object) -> None:
     """BLAS has one count for the process: the first to come lowers it, and the last to leave restores it."""
     with _Process.blas_lock:
-        if not _Process.blas_holders:
-            _Process.blas_counts = [
-                (library, count) for library in _libraries("blas") if (count := _lower(library))
-            ]
-        _Process.blas_holders += 1
+        for library in () if _Process.blas_holders else _libraries("blas"):
+            if (count := library.num_threads) != 1:
+                _Process.blas_counts.append((library, count))
+                library.set_num_threads(1)
+                if library.num_threads != 1:  # threadpoolctl heeds only the thread that has taken control
+                    _Process.blas_counts.pop()
+        _Process.blas_holders.add(holder)
 
 
-def _release_blas() -> None:
+def _release_blas(holder: object) -> None:
     with _Process.blas_lock:
-        _Process.blas_holders -= 1
+        _Process.blas_holders.discard(holder)
         if not _Process.blas_holders and _Process.blas_counts:
-            # threadpoolctl heeds only the thread that last took control, until that is given up.
             OpenBLASController.clear_controlling_thread(force=True)
             for library, count in _Process.blas_counts:
                 library.set_num_threads(count)
             OpenBLASController.clear_controlling_thread()
-
-
-def _lower(library: Any) -> int | None:
-    """To one thread. It returns the old count, unless that was one or another thread is in control."""
-    if (count := library.num_threads) != 1:
-        library.set_num_threads(1)
-    return count if library.num_threads != count else None
+            _Process.blas_counts.clear()
 
 
 @cache
@@ -137,7 +150,7 @@ def _libraries(kind: str) -> list[Any]:
 @cache
 def _pool(threads: int) -> ThreadPoolExecutor:
     def become_worker() -> None:
-        _swap_torch_threads(1, 1)
+        _set_torch_threads(1, [])
         _this_thread.budget = 1  # so it never waits for its own pool
 
     return ThreadPoolExecutor(threads, "polytorch", become_worker)
@@ -145,6 +158,7 @@ def _pool(threads: int) -> ThreadPoolExecutor:
 
 def _after_fork() -> None:
     _pool.cache_clear()  # a child inherits none of the threads
+    _Process.blas_holders.clear()
     _Process.forked, _Process.blas_lock = True, threading.Lock()
 
 

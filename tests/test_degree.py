@@ -101,6 +101,15 @@ def test_far_rows_do_not_hide_the_degree(rows, loss):
             assert polytorch.fit(x, y, degree="auto", loss=loss).degree == 3
 
 
+@pytest.mark.parametrize(("rows", "outlier"), [(1_000, 10), (1_000, 50), (50_000, 100)])
+def test_rare_outliers_do_not_hide_the_degree(rows, outlier):
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, rows)
+    y = x + x**2 + 0.3 * random.standard_normal(rows)
+    y[7::5_000] += outlier
+    assert polytorch.fit(x, y, degree="auto").degree == 2
+
+
 def test_outliers_do_not_hide_the_degree_from_huber():
     x, y, degree = planted(3, 3_000, 1)
     y[::100] += 30

@@ -1,10 +1,13 @@
 """What `fit` takes, what it gives back, and what it refuses."""
 
 import gc
+import itertools
 import multiprocessing
 import re
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -15,6 +18,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import polytorch
 from polytorch import ConvergenceWarning, InputError, RankWarning
 from polytorch.fitting import fitting
+from polytorch.threads import calculating, thread_count
 from tests import problems
 
 
@@ -230,6 +234,29 @@ def test_libraries_have_one_thread_during_a_fit_and_their_own_count_after_it():
             assert counts() == {2}
     finally:
         torch.set_num_threads(before)
+
+
+def test_ctrl_c_leaves_no_library_on_one_thread():
+    """It strikes at each call in turn, as the counts are lowered and restored."""
+
+    def counts():
+        return [thread_count(), torch.get_num_threads(), *(each["num_threads"] for each in threadpool_info())]
+
+    def strike(frame, event, _):
+        if frame.f_code.co_filename.endswith(("threads.py", "threadpoolctl.py")) and not next(calls):
+            raise KeyboardInterrupt
+
+    with threadpool_limits(2):
+        before = counts()
+        for at in range(2, 60):
+            calls = itertools.count(-at)
+            sys.settrace(strike)
+            try:
+                with suppress(KeyboardInterrupt), calculating():
+                    pass
+            finally:
+                sys.settrace(None)
+            assert counts() == before
 
 
 def test_blas_gets_its_threads_back_from_whichever_fit_ends_last():

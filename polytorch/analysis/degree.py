@@ -3,6 +3,7 @@
 Terms rise in degree, so each lower model is a prefix of the highest and one factor serves them all.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
@@ -29,7 +30,7 @@ from polytorch.solvers.problem import Problem, Solution
 
 HIGHEST_DEGREE, MOST_TERMS = 12, 1_001
 SEARCH_TOLERANCE = 3e-3  # a gap that adds 0.001% to the loss
-PROJECTION_STEPS = 5
+PROJECTION_STEPS, QUANTILE_ROWS = 5, 512
 OUTLYING = 6  # median absolute errors, which is four deviations of normal noise
 CENTRAL = 2  # widths of an input's central 90%, from its median
 
@@ -102,7 +103,7 @@ def search_degrees(
 
     share = rows.weights() / rows.weights().sum()
     errors = losses @ share  # (degrees, targets)
-    spreads = ((losses - errors[..., None]).square_() @ share.square()).sqrt()
+    spreads = _spreads(losses, share)
     best = errors.argmin(0, keepdim=True)
     exact = to_device(problem.least_residual**2 / problem.survey.total_weight, problem.device)
     good = errors <= (errors + spreads).gather(0, best) + exact
@@ -112,6 +113,14 @@ def search_degrees(
         dict(enumerate((errors @ units).tolist(), fixed)),
         dict(enumerate((spreads @ units).tolist(), fixed)),
     )
+
+
+def _spreads(losses: Tensor, share: Tensor) -> Tensor:
+    """Standard errors. An outlier adds much the same loss to every degree, so it must not blur them all."""
+    some = losses[..., :: max(len(share) // QUANTILE_ROWS, 1)]
+    high = some.kthvalue(math.ceil(0.95 * some.shape[2]), keepdim=True).values
+    capped = losses.minimum(4 * high)  # for normal noise, at four deviations
+    return (capped.sub_((capped @ share)[..., None]).square_() @ share.square()).sqrt()
 
 
 def _leave_one_out(objective: Objective, rows: Rows, prefixes: Prefixes) -> tuple[Rows, Tensor]:

@@ -31,11 +31,14 @@ def measure[Value](work: Callable[[], Value], first_of_its_kind: bool) -> tuple[
 @contextmanager
 def quick_collections() -> Iterator[None]:
     """Each measurement first collects garbage. Searching the older objects would outlast a small trial."""
-    gc.freeze()
+    frozen = gc.get_freeze_count()  # by the caller, whose objects must stay so
+    if not frozen:
+        gc.freeze()
     try:
         yield
     finally:
-        gc.unfreeze()
+        if not frozen:
+            gc.unfreeze()
 
 
 def memory_bytes(device: torch.device) -> int:

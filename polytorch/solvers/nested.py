@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,7 +30,7 @@ class Prefixes:
 
 
 def _masks(ends: list[int], like: Tensor) -> Tensor:
-    return (torch.arange(ends[-1])[:, None] < torch.tensor(ends)).to(like)
+    return to_device(np.arange(ends[-1])[:, None] < ends, like.device).to(like)
 
 
 def _nested_root(factor: Spectral, ends: list[int]) -> tuple[Tensor, list[int]]:
