@@ -14,6 +14,7 @@ from polytorch.data.source import Source
 from polytorch.data.strays import cover
 from polytorch.data.workers import Workers
 from polytorch.errors import InputError
+from polytorch.host import CPU
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.reference import Kernels
@@ -34,12 +35,12 @@ GPU_WORK = 2e8  # rows × terms from which a GPU repays the copy to it
 
 def choose_device(name: str, source_device: torch.device, work: float) -> torch.device:
     if name == "auto":
-        if source_device.type == "cuda":
+        if source_device != CPU and source_device.type == "cuda":
             return source_device
         name = "cuda" if work >= GPU_WORK and torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return CPU
     device = torch.device(name)
-    if device.type != "cuda":
-        return device
     if not torch.cuda.is_available():
         raise InputError(f"device is {name}, but torch finds no CUDA GPU here; use device: auto or cpu")
     if (device.index or 0) >= torch.cuda.device_count():

@@ -52,7 +52,8 @@ def thread_count() -> int:
 @contextmanager
 def calculating() -> Iterator[None]:
     """Hold torch and NumPy to the calling thread, and have NumPy overflow as silently as torch does."""
-    budget, undo, holder = _this_thread.budget, list[Undo](), object()
+    budget, holder = _this_thread.budget, object()
+    undo: list[Undo] = []
 
     def restore() -> None:
         _this_thread.budget = budget
@@ -79,7 +80,7 @@ def threaded_torch(worthwhile: bool) -> Iterator[None]:
     if not worthwhile or _Process.forked:
         yield
         return
-    undo = list[Undo]()
+    undo: list[Undo] = []
     try:
         _set_torch_threads(thread_count(), undo)
         yield
@@ -144,7 +145,9 @@ def _release_blas(holder: object) -> None:
 
 @cache
 def _libraries(kind: str) -> list[Any]:
-    return ThreadpoolController().select(user_api=kind).lib_controllers
+    """Where NumPy has brought a BLAS of its own, the others are left alone."""
+    libraries = ThreadpoolController().select(user_api=kind).lib_controllers
+    return [each for each in libraries if kind == "blas" and "numpy.libs" in each.filepath] or libraries
 
 
 @cache

@@ -50,7 +50,7 @@ def select_rows(
 
     def split(usable: Rule | None) -> Selection:
         sides = [side.cached() for side in _sides(data, validation, seed, usable, skippable)]
-        surveys, parts = take_surveys(sides, kernels, sample_size, seed), list[Part]()
+        surveys, parts = take_surveys(sides, kernels, sample_size, seed), []
         for side, name in zip(sides, ("training", "validation"), strict=False):
             try:
                 parts.append(Part(side, next(surveys)))

@@ -113,7 +113,7 @@ def _survey(data: Dataset, own: list[_Batch]) -> Survey:
 
 def column_figures(summary: Array, total_weight: float, schema: Schema) -> tuple[Columns, Columns]:
     """Of the inputs and of the targets, from `Kernels.summarise`."""
-    low, high, _, square, _ = summary
+    low, high, square = summary[0], summary[1], summary[3]
     if not math.isfinite(sum(square.tolist(), total_weight)):
         raise UnusableRows
     for column, spread in zip(schema.inputs + schema.targets, (high - low).tolist(), strict=True):

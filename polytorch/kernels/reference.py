@@ -205,7 +205,7 @@ def without_tf32(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 def moments(summary: Array, total_weight: float) -> tuple[Array, Array]:
     """Each column's mean and deviation, from `Kernels.summarise`."""
-    _, _, linear, square, pivot = summary
+    linear, square, pivot = summary[2], summary[3], summary[4]  # unpacking an array ends in an exception
     offset = linear / total_weight
     return pivot + offset, np.sqrt(np.maximum(square - offset * linear, 0) / total_weight)
 
