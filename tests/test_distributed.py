@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -167,6 +168,16 @@ def test_a_lost_worker_ends_the_job(optimizer):
     )
     assert (lost.status, other) == (-signal.SIGKILL, (1, "", ""))
     assert "the number of workers was 3 and is now 1" in launch(f"{command} --resume", None)[0].err
+
+
+def terminate_while_joining():
+    timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGTERM))
+    on_call(torch.distributed, "init_process_group", 1, timer.start)
+
+
+def test_a_worker_that_waits_for_the_others_can_be_ended():
+    waiting, _ = launch("train job.yaml", terminate_while_joining, die)
+    assert waiting.status == -signal.SIGTERM
 
 
 def test_an_unforeseen_error_names_its_worker():

@@ -92,11 +92,8 @@ class Dataset:
         """The same rule, applied once and for all if the rows are many and in a CPU's memory."""
         if not self._maskable:
             return rule
-        first, mask, size = (
-            self.share.start,
-            np.empty(len(self.share), bool),
-            self.source.rows_in(BATCH_BYTES),
-        )
+        first, size = self.share.start, self.source.rows_in(BATCH_BYTES)
+        mask = np.empty(len(self.share), bool)
         for start in self.share[::size]:
             rows = self._skim(start, min(start + size, self.share.stop))
             mask[start - first :][: len(rows)] = rule(rows, start).numpy()

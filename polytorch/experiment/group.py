@@ -3,10 +3,12 @@
 import io
 import os
 import pickle
+import signal
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from threading import current_thread, main_thread
 from typing import Any
 
 import torch
@@ -28,7 +30,7 @@ def launched_workers() -> Iterator[Group]:
     An error on any worker is raised on the first. The others say nothing, and exit with status 1.
     """
     try:
-        dist.init_process_group("gloo")
+        _join()
     except (ValueError, RuntimeError) as error:
         raise PolytorchError(f"cannot join the other workers: {str(error).splitlines()[0]}") from None
     group = Group()
@@ -45,6 +47,14 @@ def launched_workers() -> Iterator[Group]:
         raise
     finally:
         dist.destroy_process_group()
+
+
+def _join() -> None:
+    """Python's own handlers cannot run while torch waits for the others, so a signal must end the process."""
+    with ExitStack() as handlers:
+        for number in (signal.SIGINT, signal.SIGTERM) if current_thread() is main_thread() else ():
+            handlers.callback(signal.signal, number, signal.signal(number, signal.SIG_DFL))
+        dist.init_process_group("gloo")
 
 
 class Group(Workers):
