@@ -106,8 +106,15 @@ def test_rare_outliers_do_not_hide_the_degree(rows, outlier):
     random = np.random.default_rng(0)
     x = random.uniform(-1, 1, rows)
     y = x + x**2 + 0.3 * random.standard_normal(rows)
-    y[7::5_000] += outlier
+    y[7::2_500] += outlier
     assert polytorch.fit(x, y, degree="auto").degree == 2
+
+
+def test_rare_events_are_no_reason_for_a_higher_degree():
+    for seed in range(10):
+        random = np.random.default_rng(seed)
+        x, y = random.uniform(-2, 2, 3_000), (random.random(3_000) < 0.03) * random.exponential(size=3_000)
+        assert polytorch.fit(x, y, degree="auto").degree == 0
 
 
 def test_outliers_do_not_hide_the_degree_from_huber():

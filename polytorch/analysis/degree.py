@@ -30,7 +30,7 @@ from polytorch.solvers.problem import Problem, Solution
 
 HIGHEST_DEGREE, MOST_TERMS = 12, 1_001
 SEARCH_TOLERANCE = 3e-3  # a gap that adds 0.001% to the loss
-PROJECTION_STEPS, QUANTILE_ROWS = 5, 512
+PROJECTION_STEPS = 5
 OUTLYING = 6  # median absolute errors, which is four deviations of normal noise
 CENTRAL = 2  # widths of an input's central 90%, from its median
 
@@ -117,9 +117,8 @@ def search_degrees(
 
 def _spreads(losses: Tensor, share: Tensor) -> Tensor:
     """Standard errors. An outlier adds much the same loss to every degree, so it must not blur them all."""
-    some = losses[..., :: max(len(share) // QUANTILE_ROWS, 1)]
-    high = some.kthvalue(math.ceil(0.95 * some.shape[2]), keepdim=True).values
-    capped = losses.minimum(4 * high)  # for normal noise, at four deviations
+    few = math.ceil(len(share) ** 0.25)  # more than this are the nature of the noise, as rare events are
+    capped = losses.minimum(4 * losses.topk(few).values[..., -1:])
     return (capped.sub_((capped @ share)[..., None]).square_() @ share.square()).sqrt()
 
 
