@@ -1,6 +1,6 @@
 """Times each feature beside its usual peer, on the headline workloads.
 
-python scripts/benchmark_features.py              # every feature, about five minutes
+python scripts/benchmark_features.py              # every feature, about ten minutes
 python scripts/benchmark_features.py module predict
 """
 
