@@ -1,5 +1,7 @@
 """The search for values that cannot be used."""
 
+import sys
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -32,7 +34,9 @@ class Screen:
             suspects = positions(~sound)
             self._note(rows, suspects[suspects >= self._seen_to - start], start)
             self._seen_to = stop
-        return sound if rows.weight is None else sound & to_device(nimble(rows.weight) > 0, sound.device)
+        if rows.weight is None:
+            return sound
+        return sound & to_device(nimble(rows.weight) >= sys.float_info.min, sound.device)
 
     def dropped_rows(self, workers: Workers) -> int:
         """How many have a missing value. It raises for the first value that cannot be used."""
