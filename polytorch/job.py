@@ -35,7 +35,7 @@ GPU_WORK = 2e8  # rows × terms from which a GPU repays the copy to it
 
 def choose_device(name: str, source_device: torch.device, work: float) -> torch.device:
     if name == "auto":
-        if source_device != CPU and source_device.type == "cuda":
+        if source_device.type == "cuda":
             return source_device
         name = "cuda" if work >= GPU_WORK and torch.cuda.is_available() else "cpu"
     if name == "cpu":

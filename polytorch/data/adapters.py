@@ -12,9 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from polytorch.data.columns import (
-    Zoned,
-)
+from polytorch.data.columns import Zoned
 from polytorch.data.frames import Frame, Series, array_frame, default_labels
 from polytorch.errors import InputError
 

@@ -121,10 +121,9 @@ class Converted(Source):
         if not arrays or not self.fits_cache(len(others)):
             return None
         copies = np.empty((len(others), self.span))
-        for start in range(0, self.span if others else 0, size := self.batch_rows):
-            copies[:, start : start + size] = (
-                self.x.read(start, min(start + size, self.span)).numpy().T[others]
-            )
+        for start in range(0, self.span, self.batch_rows) if others else ():
+            stop = min(start + self.batch_rows, self.span)
+            copies[:, start:stop] = self.x.read(start, stop).numpy().T[others]
         arrays.update(zip(others, copies, strict=True))
         return self._beside(cast(Tensor, Apart([arrays[at] for at in sorted(arrays)])), 0, self.span)
 
@@ -146,7 +145,8 @@ class Converted(Source):
 
 
 def _assemble(schema: Schema, x: Block, y: Block | None, weight: Block | None) -> Source:
-    source, inputs = Converted(schema, x, y, weight), 0 if x.ready(x.device, double=False) else len(x.columns)
+    source = Converted(schema, x, y, weight)
+    inputs = 0 if x.ready(x.device, double=False) else len(x.columns)
     return Resident(source.read(0, x.rows), schema) if source.fits_cache(inputs) else source
 
 

@@ -80,19 +80,19 @@ def _promising(objective: Objective) -> list[torch.dtype]:
 
 def _from_stripes(objective: Objective, dtype: torch.dtype) -> Excerpt | None:
     problem, kernels, strays = objective.problem, objective.kernels, objective.problem.coverage.strays
-    rows, count, apart = problem.data.whole(), problem.survey.rows, len(strays or ())
+    rows, count, stray_rows = problem.data.whole(), problem.survey.rows, len(strays or ())
     assert rows is not None
     share = min(max(ENOUGH_STRIPED * problem.size / count, 1 / 8), 1 / 4)
-    stripes = Stripes.across(len(rows), share - apart / count)
+    stripes = Stripes.across(len(rows), share - stray_rows / count)
     striped = stripes.marked(rows.used.numpy()) if isinstance(rows, Masked) else stripes.rows
-    if not 0 < striped <= count / 4 - apart:  # a mask may fall in step with them
+    if not 0 < striped <= count / 4 - stray_rows:  # a mask may fall in step with them
         return None
-    problem.data.rows_read += striped + apart
+    problem.data.rows_read += striped + stray_rows
     box, stands_for = None if strays is None else problem.coverage.box, count / striped
     products = as_array(kernels.products(rows, dtype, stripes, box)) * stands_for
     if strays is not None:  # one at a rare level within the box may count twice, which the slack allows for
         products += as_array(kernels.products(strays.weighted, dtype))
-    return Excerpt(products, dtype, striped + apart, stands_for, strays)
+    return Excerpt(products, dtype, striped + stray_rows, stands_for, strays)
 
 
 def _from_kept(objective: Objective, size: int, seed: int | np.random.Generator) -> Excerpt:

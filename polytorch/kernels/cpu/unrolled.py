@@ -64,10 +64,8 @@ def accumulate_unrolled(
                 matrices, cgutils.unpack_tuple(builder, args[1]), scalings, strict=True
             )
         )
-        last, flags = (
-            builder.sub(x.rows, LONG(vector.count)),
-            context.make_array(used)(context, builder, args[2]),
-        )
+        last = builder.sub(x.rows, LONG(vector.count))
+        flags = context.make_array(used)(context, builder, args[2])
         masked = cgutils.is_not_null(builder, flags.nitems)
 
         def fold(total: Any, combine: Callable[..., Any], *vectors: Any) -> None:
