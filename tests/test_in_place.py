@@ -17,6 +17,7 @@ from polytorch.data.source import Source
 from polytorch.errors import InputError
 from polytorch.kernels.cpu.launch import NumbaKernels
 from polytorch.kernels.cpu.narrow import NarrowKernels
+from polytorch.kernels.cpu.tiles import gradient
 from polytorch.kernels.masked import Masked
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
@@ -169,6 +170,13 @@ def test_a_frames_columns_are_read_where_they_lie(library, columns, converted):
     result = polytorch.fit(library(given), y, 2)
     assert sum(converted) < ROWS / 50
     assert_fits_only(result, slice(None), np.column_stack([*given.values()]).astype(float), y)
+
+
+def test_their_samples_compile_no_gradient_of_their_own(columns, converted, monkeypatch):
+    monkeypatch.setattr("polytorch.kernels.cpu.runner._compiled", compiled := {})
+    given, y = columns
+    polytorch.fit(pd.DataFrame(given), y, 2)
+    assert {inputs for kernel, _, _, inputs, *_ in compiled if kernel is gradient} == {np.dtype(np.int64)}
 
 
 @pytest.mark.filterwarnings("ignore::polytorch.errors.ExtrapolationWarning")

@@ -1,7 +1,8 @@
 """The Numba back end: tensors in, compiled loops on a thread pool, tensors out."""
 
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -36,6 +37,11 @@ class NumbaKernels(Kernels):
         self._layout = lay_out(basis.terms)
         self._gains = basis.term_gains().numpy()
         self._numbers: dict[torch.dtype, Numbers] = {}
+        self._reads_apart = False
+
+    def keep(self, rows: Rows) -> bool:
+        self._reads_apart |= isinstance(rows.x, Apart)
+        return False
 
     @staticmethod
     def fuses(columns: int) -> bool:
@@ -94,6 +100,8 @@ class NumbaKernels(Kernels):
     ) -> Tensor:
         if len(rows) < TILE_ROWS:
             return super().gradient(rows, weights, dtype, huber)
+        if self._reads_apart and isinstance(rows.x, Tensor):  # so that samples need no loops of their own
+            rows = replace(rows, x=cast(Tensor, Apart(list(np.ascontiguousarray(rows.x.numpy().T)))))
         return self._gradient(rows, weights.numpy(), dtype, huber)
 
     @np.errstate(all="ignore")
