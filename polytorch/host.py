@@ -97,7 +97,7 @@ def largest(values: Array) -> float:
 
 
 def stack(parts: list[Nimble]) -> Nimble:
-    return np.array(parts) if isinstance(parts[0], np.ndarray) else torch.stack(parts)
+    return torch.stack(parts) if isinstance(parts[0], Tensor) else np.array(parts)
 
 
 def as_array(values: Any) -> Array:

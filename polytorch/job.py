@@ -160,7 +160,8 @@ class Job:
                 raise InputError(
                     "the model's scaling left out powers that these data can carry; call fit_scaling on them"
                 )
-            return Problem(data, survey, self.coverage, model.basis(data.device), settings)
+            coverage = replace(self.coverage, ranked=None)  # which this scaling was not fitted on
+            return Problem(data, survey, coverage, model.basis(data.device), settings)
         steered = descending and settings.precondition == "auto" and settings.precision != "float32"
         terms, scales = fit_basis(
             settings,

@@ -21,7 +21,7 @@ class Coverage:
 
     bulk: Sample
     strays: Sample | None
-    rough: Sample  # an even sample of all rows, of at most `ROUGH_ROWS`
+    rough: Sample  # an even sample of all rows, of at most `ROUGH_ROWS` unless they are at hand
     median: Array
     width: Array  # of the central values or, where those are all equal, of all; positive
     unit: Array  # the same, but there the deviation, so that the furthest rows stand out
@@ -29,6 +29,7 @@ class Coverage:
     levels: dict[int, Array]  # the distinct values of the inputs that have no more of them than asked
     at_hand: bool  # `bulk` is every row, and they are too few for compiled kernels
     unsplit: bool = False  # those have strays among them, which a scan would gain nothing by taking out
+    ranked: Sample | None = None  # for a curve, the sample that its scaling is to be fitted on
 
     @cached_property
     def whole(self) -> Sample:

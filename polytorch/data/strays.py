@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from polytorch.data.coverage import ROUGH_ROWS, Coverage
+from polytorch.data.ranking import RANKED_ROWS, SORTED_ROWS, by_rank
 from polytorch.data.sampling import PrioritySampler, Sample, even_positions
 from polytorch.data.selection import Part
 from polytorch.data.survey import Survey
@@ -35,6 +36,8 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
     """Find the strays, and the inputs with at most `degree` distinct values. Plain data need no pass."""
     survey, sample, inputs = part.survey, part.survey.sample, part.survey.inputs
     at_hand = sample.stands_for is None and kernels is Kernels
+    if at_hand and degree > 1 and (ranked := _by_sorting(part, degree)) is not None:
+        return ranked
     size = GLIMPSE_ROWS if at_hand and len(sample) > 2 * GLIMPSE_ROWS else ROUGH_ROWS
     rough = sample.thinned(size, seed)
     x = as_array(rough.rows.x)
@@ -61,12 +64,33 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
     return replace(plain, unsplit=True) if at_hand else _with_strays(part, kernels, plain, degree, seed)
 
 
+def _by_sorting(part: Part, degree: int) -> Coverage | None:
+    """For a curve on a few thousand rows with no weights, and with plenty of distinct values."""
+    sample, count = part.survey.sample, part.survey.rows
+    x, weight = sample.rows.x, sample.rows.weight
+    if not (RANKED_ROWS < count <= SORTED_ROWS and x.shape[1] == 1 and weight is None and x.is_cpu):
+        return None
+    ordered = np.sort(x.numpy(), axis=None)[:, None]
+    part.data.rows_read += count
+    figures, ranked = ordered.take(_marks(count), 0).astype(np.float64), by_rank(ordered)
+    values, width = ranked.rows.x.numpy(), figures[1] - figures[0]
+    if np.count_nonzero(values[1:] != values[:-1]) < 4 * degree or not width.item():
+        return None
+    box = _box(figures[:2], REACH)
+    return Coverage(sample, None, sample, figures[2], width, width, box, {}, True, True, ranked)
+
+
+def _marks(count: int) -> list[int]:
+    """Where the central ones of so many sorted values start and end, and where the median is."""
+    return [count // 20, -1 - count // 20, count // 2]
+
+
 def _glimpse(x: NDArray[Any], degree: int, seed: int) -> tuple[Array, Array, list[int]]:
     """The ends of the central values, (2, inputs); the medians; and the inputs that show few levels."""
     some = x if len(x) <= 2 * GLIMPSE_ROWS else x.take(even_positions(len(x), GLIMPSE_ROWS, seed + 1), 0)
     values, count = np.array(some.T, np.float64, order="C"), len(some)
     values.sort()
-    figures = values.T.take([count // 20, -1 - count // 20, count // 2], 0)
+    figures = values.T.take(_marks(count), 0)
     steps = (values[:, 1:] != values[:, :-1]).sum(1).tolist()
     return figures[:2], figures[2], [column for column, each in enumerate(steps) if each < degree]
 

@@ -90,6 +90,8 @@ def _samples(
     terms: Terms, survey: Survey, coverage: Coverage, seed: int, lean: bool
 ) -> Iterator[tuple[Sample, bool]]:
     """The rows to scale by, and whether they are the last resort."""
+    if coverage.ranked is not None and (lean or survey.rows > ROUGH_ROWS):
+        yield coverage.ranked, True
     weighted = survey.sample.rows.weight is not None
     even = coverage.strays is None and not weighted  # or else a few rows count for most
     if (
@@ -228,25 +230,26 @@ def _equal_limits(limits: tuple[int, ...], most: int) -> Iterator[tuple[int, sli
 
 def _stieltjes(u: Any, root: Any, highest: int) -> Sequence[Array]:
     """The shifts and squared norms, by power and input; and how far each input is from orthonormal."""
-    xp = library(u)
-    # ψ times the root of the weight
-    values = xp.empty((highest + 1, *u.shape), dtype=u.dtype, device=u.device)
-    shift = xp.empty((highest, len(u)), dtype=u.dtype, device=u.device)
-    values[0], norms = root, []
-    for power in range(highest):
-        current, following = values[power], values[power + 1]
-        norms.append(dots(current, current))
-        shift[power] = dots(xp.multiply(u, current, out=following), current) / norms[-1]
-        xp.subtract(u, shift[power, :, None], out=following)
+    xp, inputs = library(u), len(u)
+    # A lone input's figures are then scalars, with which NumPy takes half as long.
+    u, total = (u[0], dots) if inputs == 1 else (u, lambda a, b: dots(a, b)[:, None])
+    values = xp.empty((highest + 1, *u.shape), dtype=u.dtype, device=u.device)  # ψ times the weight's root
+    values[0], previous, current = root, None, values[0]
+    shifts, norms = [], [total(current, current)]
+    for following in values[1:]:
+        shifts.append(total(xp.multiply(u, current, out=following), current) / norms[-1])
+        xp.subtract(u, shifts[-1], out=following)
         following *= current
-        if power:
-            following -= values[power - 1] * (norms[-1] / norms[-2])[:, None]
-    norms.append(dots(values[-1], values[-1]))
+        if previous is not None:
+            following -= previous * (norms[-1] / norms[-2])
+        norms.append(total(following, following))
+        previous, current = current, following
     # Orthonormal ψ each have a product of 1 with their sum, which is cheaper to test than every pair.
-    squares, by_input = stack(norms), values.swapaxes(0, 1)
+    figures = stack(shifts + norms).reshape(-1, inputs)
+    squares, by_input = figures[highest:], values.reshape(highest + 1, inputs, -1).swapaxes(0, 1)
     to_unit = squares.T[:, None] ** -0.5
     with_sum = to_unit @ by_input @ by_input.mT * to_unit
-    return to_host(shift, squares, abs(with_sum[:, 0] - 1).sum(1))
+    return to_host(figures[:highest], squares, abs(with_sum[:, 0] - 1).sum(1))
 
 
 def _newton_form(u: Array, root: Array, highest: int) -> tuple[Array, Array]:

@@ -54,7 +54,7 @@ class Conjugate:
 
     def descend(self, start: Tensor) -> Solution:
         weights = nimble(start)
-        far = self._steered and (self._problem.robust or not self.preconditioner.exact)
+        far = self._steered and (self._problem.robust or not self.preconditioner.close)
         while True:
             gauge = Gauge(self._objective, self.preconditioner, self._tolerance)
             if far:

@@ -8,6 +8,7 @@ those, `uncancelled` is (terms, 1), and gives the length of what was subtracted.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polytorch.errors import InputError
-from polytorch.host import CPU, Array, Nimble, as_array, beside, nimble, to_device
+from polytorch.host import CPU, Array, Nimble, as_array, beside, filled, nimble, to_device
 from polytorch.threads import in_parallel, threaded_torch
 
 RANK_CUTOFF = 1e-13  # singular values below this share of the largest count as zero
@@ -26,7 +27,7 @@ EPSILONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.flo
 MAX_FACTORED_TERMS = 12_000
 QR_ROWS = 4_096  # equal rows round alike, so longer sums of them fake a singular value
 PARALLEL_QR_TERMS = range(24, 200)  # a chunk is then worth a thread, and its triangle far smaller than it
-SMALL_TERMS = 128
+SMALL_TERMS, BORDERED_TERMS = 128, 48
 LARGE_TERMS = 600  # from here on, one product or factorisation is long enough to share between threads
 
 
@@ -78,7 +79,7 @@ class Identity(Factor):
 
     def __init__(self, terms: int, total_weight: float, device: torch.device) -> None:
         self._norm = math.sqrt(total_weight)
-        self.norms = torch.full((terms, 1), self._norm, dtype=torch.float64, device=device)
+        self.norms = filled((terms, 1), self._norm, device)
         self.rank, self.condition = terms, 1.0
 
     def from_whitened(self, values: Tensor) -> Tensor:
@@ -131,7 +132,7 @@ class SmallCholesky(Factor):
     def __init__(self, products: Array, device: torch.device) -> None:
         norms = np.sqrt(products.diagonal())[:, None]
         equilibrated = products / (norms * norms.T)
-        root = _inverse(np.linalg.cholesky(equilibrated).T)
+        root = _inverse_root(equilibrated)
         # The largest sum over a row bounds each end of the spectrum, at a fraction of its cost.
         ends = abs(np.array([equilibrated, root @ root.T])).sum(2).max(1).tolist()
         self.norms, self.rank, self.condition = (
@@ -192,11 +193,20 @@ def svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return torch.linalg.svd(matrix, full_matrices=False, driver="gesvd" if matrix.is_cuda else None)
 
 
-def _inverse(upper: NDArray[Any]) -> Array:
-    if len(upper) <= 20:  # beyond this, torch's dearer call is repaid: it knows that the matrix is triangular
-        return np.linalg.inv(upper)
-    matrices = map(torch.from_numpy, (upper, np.eye(len(upper))))
-    return torch.linalg.solve_triangular(*matrices, upper=True).numpy()
+def _inverse_root(products: Array) -> NDArray[Any]:
+    """The inverse of Cholesky's upper triangle."""
+    if (size := len(products)) > BORDERED_TERMS:
+        matrices = map(torch.from_numpy, (np.linalg.cholesky(products).T, np.eye(size)))
+        return torch.linalg.solve_triangular(*matrices, upper=True).numpy()
+    bordered = _border(size).copy()
+    bordered[:size, :size] = products
+    return np.linalg.cholesky(bordered)[size:, :size]
+
+
+@cache
+def _border(size: int) -> NDArray[Any]:
+    """Factoring a matrix with the identity below it solves for that too, which saves a second call."""
+    return np.kron([[0.0, 0.0], [1.0, 1e200]], np.eye(size))
 
 
 def _lengths(norms: Tensor) -> Tensor:

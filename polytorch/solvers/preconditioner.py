@@ -26,6 +26,7 @@ from polytorch.solvers.directions import conjugate_points
 from polytorch.solvers.excerpts import Excerpt, excerpts, longest
 from polytorch.solvers.factor import Factor, Identity, refuse_unfactorable
 from polytorch.solvers.objective import MOST_ERROR, Objective
+from polytorch.solvers.orthonormal import known_slack
 from polytorch.solvers.trial import Float32Error, try_float32
 
 ALL_ROWS = 10_000  # past this, a preconditioner may see only a quarter of the rows
@@ -48,6 +49,7 @@ class Preconditioner:
     excerpt: Excerpt | None = None
     complete: bool = True  # false if the data may have directions that the factor lacks
     float32_error: Float32Error | None = None  # if that has been tried
+    close: bool = False  # to the true curvature, so that first steps on a sample would save no pass
 
     @property
     def exact(self) -> bool:
@@ -103,9 +105,11 @@ class Preconditioning:
         return problem.size > (SKEWED_TERMS if steep or problem.coverage.strays is not None else MANY_TERMS)
 
     def quickest(self) -> Preconditioner:
-        """`first`, or one from an excerpt where that is well enough conditioned."""
+        """`first`, or none if the scaling serves, or one from an excerpt that is well enough conditioned."""
         if self.takes_all_rows or self._problem.robust or self._objective.needs_sample:
             return self.first()
+        if (slack := known_slack(self._problem)) is not None:
+            return Preconditioner(self.identity, slack, close=True)
         for excerpt in excerpts(self._objective, self._size, self._seed):
             if (built := self._from_excerpt(excerpt)) is not None:
                 return built
@@ -164,7 +168,7 @@ class Preconditioning:
         slack = (
             1.01 if sample.stands_for is None else (1 + FACTOR_SLACK) * self._overstatement(factor, sample)
         )
-        return Preconditioner(factor, slack, sample, float32_error=error)
+        return Preconditioner(factor, slack, sample, float32_error=error, close=sample.stands_for is None)
 
     def _from_excerpt(self, excerpt: Excerpt) -> Preconditioner | None:
         problem = self._problem
