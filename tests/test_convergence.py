@@ -103,6 +103,35 @@ def test_rows_that_are_taken_in_several_stretches(solver, rows, inputs, targets)
     assert np.allclose(result.rmse, residual / np.sqrt(weight.sum()), rtol=1e-9)
 
 
+@pytest.mark.parametrize("kind", [problems.uniform, problems.normal, problems.in_order, problems.lognormal])
+@pytest.mark.parametrize(("rows", "degree"), [(10_001, 1), (700_000, 1), (10_001, 2), (32_768, 5)])
+def test_a_line_or_a_small_curve_needs_no_preconditioner(kind, rows, degree):
+    result, _ = check(*problems.make(kind, 3, rows, 1, rescaled=True), degree, precision="float64")
+    assert result.preconditioner_rows == 0
+    assert len(result.history) <= 4
+
+
+@pytest.mark.parametrize("degree", [1, 4])
+@pytest.mark.parametrize(
+    "settings",
+    [{"l2": 0.1}, {"intercept": False}, {"scaling": "none"}, {"sample_weight": np.arange(1, 12_001)}],
+)
+def test_a_curve_that_its_scaling_does_not_suit_gets_one(degree, settings):
+    x, y = problems.make(problems.lognormal, 3, 12_000, 1)
+    result = polytorch.fit(x, y, degree, check=True, **settings)
+    assert result.gap <= result.gap_estimate <= 1e-6
+    assert result.preconditioner_rows > 0
+
+
+@pytest.mark.parametrize("degree", [1, 4])
+def test_a_scaling_from_other_rows_is_not_taken_for_orthonormal(degree):
+    x, y = problems.make(problems.uniform, 3, 12_000, 1)
+    model = polytorch.Polynomial(1, degree).fit_scaling(20 * x, y)
+    result = polytorch.fit(x, y, model=model, check=True)
+    assert result.gap <= result.gap_estimate <= 1e-6
+    assert result.preconditioner_rows > 0
+
+
 @pytest.mark.parametrize("rows", [1_500, 4_096, 7_000, 13_000])
 def test_a_level_on_a_single_row_keeps_its_power(rows):
     random = np.random.default_rng(rows)
