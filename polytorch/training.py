@@ -166,4 +166,5 @@ def _target_deviation(problem: Problem, weights: Tensor) -> Array:
 
 def _r2(squares: Array, total: Array) -> PerTarget:
     """A constant target scores 1 if it is met and 0 if not."""
-    return per_target(np.where(total > 0, 1 - squares / total, squares == 0))
+    pairs = zip(squares.tolist(), total.tolist(), strict=True)
+    return per_target(np.array([1 - left / whole if whole > 0 else float(not left) for left, whole in pairs]))

@@ -52,10 +52,8 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
             np.where(width > 0, width, np.where(spread > 0, spread, 1))
             for spread in (inputs.high - inputs.low, inputs.deviation)
         )
-    by_growth = (
-        degree == 1
-        or (degree > 1 and survey.rows >= LONG_ROWS)
-        or (degree > 4 and at_hand and rough is not sample)
+    by_growth = len(rough) < survey.rows and (
+        degree == 1 or (degree > 1 and survey.rows >= LONG_ROWS) or (degree > 4 and at_hand)
     )
     box = _box_for_degree(survey, x, central, median, degree) if by_growth else _box(central, REACH)
     plain = Coverage(sample, None, rough, median, width, unit, box, levels, at_hand)
@@ -93,7 +91,7 @@ def _glimpse(x: NDArray[Any], degree: int, seed: int) -> tuple[Array, Array, lis
     values, count = np.array(some.T, np.float64, order="C"), len(some)
     values.sort()
     figures = values.T.take(_marks(count), 0)
-    steps = (values[:, 1:] != values[:, :-1]).sum(1).tolist()
+    steps = [np.count_nonzero(each) for each in values[:, 1:] - values[:, :-1]]
     return figures[:2], figures[2], [column for column, each in enumerate(steps) if each < degree]
 
 

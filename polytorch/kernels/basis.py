@@ -116,10 +116,11 @@ class Basis:
         in_place = not terms.runs and len(terms) == 1 + len(shift) * len(u)
         room = out[1 : len(terms)].reshape(len(shift), *u.shape) if in_place else None
         monic = xp.subtract(u, shift[..., None], out=room)
+        couplings = coupling[:, 0] if len(u) == 1 else coupling[..., None]  # NumPy is quicker with scalars
         for power in range(1, len(monic)):
             value = monic[power]
             value *= monic[power - 1]
-            value -= coupling[power, :, None] if power == 1 else coupling[power, :, None] * monic[power - 2]
+            value -= couplings[power] if power == 1 else couplings[power] * monic[power - 2]
         if in_place:
             monic *= gain[1:, :, None]
         for start, stop, power, column in () if in_place else terms.pure_powers:

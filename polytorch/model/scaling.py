@@ -59,7 +59,8 @@ def fit_scales(
         return _scales(survey.inputs.mean.copy(), 1 / deviation, np.empty((0, 0)), *_powers(terms), *targets)
 
     # The median and a power of two leave the bulk of the values unrounded, whatever the outliers.
-    center, scale = coverage.median.copy(), np.ldexp(0.5, np.frexp(1 / deviation)[1])
+    center = coverage.median.copy()
+    scale = np.array([math.ldexp(0.5, math.frexp(1 / each)[1]) for each in deviation.tolist()])
     straight = terms.degree == max(terms.limits) == 1
     mixing = np.empty((0, 0))
     for sample, last in () if lean and straight else _samples(terms, survey, coverage, seed, lean):
@@ -134,7 +135,7 @@ def _standardised(sample: Sample, center: Array, scale: Array) -> tuple[Any, Any
 
 
 def _positive(deviation: Array) -> Array:
-    return deviation + (deviation == 0)
+    return np.array([each or 1.0 for each in deviation.tolist()])
 
 
 def _whitening(u: Any, weight: Any, terms: Terms, thorough: bool) -> Array | None:
@@ -207,8 +208,8 @@ def _recurrence(u: Any, weight: Any, limits: tuple[int, ...], within: float) -> 
     runs = list(_equal_limits(limits, group))
     spread = in_parallel if on_cpu and len(weight) >= CACHED_VALUES else map
     found = spread(lambda run: _stieltjes(u[run[1]], root, run[0]), runs)
-    for (limit, part), (shifts, norms, errors) in zip(runs, found, strict=True):
-        shift[:limit, part], gain[: limit + 1, part] = shifts, norms**-0.5
+    for (limit, part), (shifts, norms, gains, errors) in zip(runs, found, strict=True):
+        shift[:limit, part], gain[: limit + 1, part] = shifts, gains
         coupling[1:limit, part] = norms[1:-1] / norms[:-2]
         for column, error in enumerate(errors.tolist(), part.start):
             if not error <= within:
@@ -229,14 +230,15 @@ def _equal_limits(limits: tuple[int, ...], most: int) -> Iterator[tuple[int, sli
 
 
 def _stieltjes(u: Any, root: Any, highest: int) -> Sequence[Array]:
-    """The shifts and squared norms, by power and input; and how far each input is from orthonormal."""
+    """The shifts, squared norms and gains, by power and input; and how far each input is from orthonormal."""
     xp, inputs = library(u), len(u)
     # A lone input's figures are then scalars, with which NumPy takes half as long.
     u, total = (u[0], dots) if inputs == 1 else (u, lambda a, b: dots(a, b)[:, None])
     values = xp.empty((highest + 1, *u.shape), dtype=u.dtype, device=u.device)  # ψ times the weight's root
     values[0], previous, current = root, None, values[0]
     shifts, norms = [], [total(current, current)]
-    for following in values[1:]:
+    for power in range(1, highest + 1):
+        following = values[power]
         shifts.append(total(xp.multiply(u, current, out=following), current) / norms[-1])
         xp.subtract(u, shifts[-1], out=following)
         following *= current
@@ -246,10 +248,10 @@ def _stieltjes(u: Any, root: Any, highest: int) -> Sequence[Array]:
         previous, current = current, following
     # Orthonormal ψ each have a product of 1 with their sum, which is cheaper to test than every pair.
     figures = stack(shifts + norms).reshape(-1, inputs)
-    squares, by_input = figures[highest:], values.reshape(highest + 1, inputs, -1).swapaxes(0, 1)
-    to_unit = squares.T[:, None] ** -0.5
+    gains, by_input = 1 / xp.sqrt(figures[highest:]), values.reshape(highest + 1, inputs, -1).swapaxes(0, 1)
+    to_unit = gains.T[:, None]
     with_sum = to_unit @ by_input @ by_input.mT * to_unit
-    return to_host(figures[:highest], squares, abs(with_sum[:, 0] - 1).sum(1))
+    return to_host(figures[:highest], figures[highest:], gains, abs(with_sum[:, 0] - 1).sum(1))
 
 
 def _newton_form(u: Array, root: Array, highest: int) -> tuple[Array, Array]:

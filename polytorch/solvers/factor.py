@@ -24,6 +24,7 @@ RANK_CUTOFF = 1e-13  # singular values below this share of the largest count as 
 MAX_CONDITION = 1e9  # past this, a fit is precision-limited
 DERIVED_CUTOFF = 1 / MAX_CONDITION  # for a design that is rebuilt from its factor, rounding and all
 EPSILONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
+ORTHOGONAL_WITHIN = 1e-13  # a factor would then be little but rounding
 MAX_FACTORED_TERMS = 12_000
 QR_ROWS = 4_096  # equal rows round alike, so longer sums of them fake a singular value
 PARALLEL_QR_TERMS = range(24, 200)  # a chunk is then worth a thread, and its triangle far smaller than it
@@ -132,14 +133,13 @@ class SmallCholesky(Factor):
     def __init__(self, products: Array, device: torch.device) -> None:
         norms = np.sqrt(products.diagonal())[:, None]
         equilibrated = products / (norms * norms.T)
-        root = _inverse_root(equilibrated)
-        # The largest sum over a row bounds each end of the spectrum, at a fraction of its cost.
-        ends = abs(np.array([equilibrated, root @ root.T])).sum(2).max(1).tolist()
-        self.norms, self.rank, self.condition = (
-            to_device(norms, device),
-            len(norms),
-            math.sqrt(math.prod(ends)),
-        )
+        highest = _most_stretch(equilibrated)
+        if highest - 1 < ORTHOGONAL_WITHIN:  # as a curve is that was scaled on these very rows
+            root, self.condition = np.eye(len(norms)), 1.0
+        else:
+            root = _inverse_root(equilibrated)
+            self.condition = math.sqrt(highest * _most_stretch(root @ root.T))
+        self.norms, self.rank = to_device(norms, device), len(norms)
         self._device, self._root = device, beside(nimble(self.norms), root / norms)
 
     def from_whitened(self, values: Tensor) -> Tensor:
@@ -191,6 +191,11 @@ def svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """CUDA's default method is not accurate enough in the small singular values that decide the rank."""
     with threaded_torch(min(matrix.shape) >= LARGE_TERMS):
         return torch.linalg.svd(matrix, full_matrices=False, driver="gesvd" if matrix.is_cuda else None)
+
+
+def _most_stretch(symmetric: Array) -> float:
+    """The largest sum over a row, which bounds the spectrum at a fraction of its cost."""
+    return max(np.add.reduce(abs(symmetric)).tolist())
 
 
 def _inverse_root(products: Array) -> NDArray[Any]:
