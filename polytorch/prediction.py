@@ -1,5 +1,6 @@
 """Predictions, intervals and derivatives from a result, batch by batch."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, get_args
@@ -18,7 +19,7 @@ from polytorch.host import as_array, beside, joined, nimble, to_device
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
-from polytorch.threads import calculating
+from polytorch.threads import calculating, calculating_on
 
 if TYPE_CHECKING:
     from polytorch.result import Result
@@ -26,12 +27,14 @@ if TYPE_CHECKING:
 RANGE_SLACK = 1e-9  # of the range's width: a logarithm or a unit's conversion may round differently
 BLOCK_VALUES = 2**20  # a few stray rows cost a count of their own blocks only
 CHUNK_VALUES = 2**17  # within the cache
+FEW_VALUES = 4_096  # so few are compared one by one before they could be summarised
 FOLDED_MEAN = 16  # a mean of up to this many deviations joins the bias, which saves a pass
 
 
-@calculating()
 def predict(result: Result, x: Any, check_range: bool = True) -> Any:
-    return _like(x, result, predict_batches(result, as_inputs(x, result.schema), check_range))
+    rows = x.shape[0] if isinstance(x, np.ndarray | Tensor) and x.ndim else math.inf
+    with calculating_on(rows * len(result.model.terms) * result.model.targets):
+        return _like(x, result, predict_batches(result, as_inputs(x, result.schema), check_range))
 
 
 @calculating()
@@ -161,6 +164,9 @@ def _inputs(result: Result, source: Source, check_range: bool) -> Iterator[Rows]
 
 def _straying_columns(x: Tensor, low: np.ndarray, high: np.ndarray, kernels: type[Kernels]) -> list[int]:
     """Found at the speed of memory, so rows within the range pay for no count."""
+    if x.is_cpu and x.numel() <= FEW_VALUES:
+        values = x.numpy()
+        return sorted(set(((values < low) | (values > high)).nonzero()[1].tolist()))
     least, most, total, *_ = as_array(kernels.summarise(Rows(x, x[:, :0])))
     for at in np.isnan(total).nonzero()[0]:  # a NaN hides the extremes
         least[at], most[at] = map(float, x[:, at].nan_to_num((low[at] + high[at]) / 2).aminmax())

@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
 from functools import cache, partial
 from itertools import chain, islice
@@ -24,6 +24,7 @@ from polytorch.ahead import map_ahead
 
 Undo = Callable[[], object]
 
+UNTHREADED_VALUES = 4_096
 UNBUFFERED_VALUES = 1024  # to broadcast over shorter lines than this, NumPy first copies them
 
 # After `torch.set_num_threads`, MKL has a count of its own for that thread. Not every torch has MKL.
@@ -72,6 +73,11 @@ def calculating() -> Iterator[None]:
             restore()
         finally:
             restore()  # Ctrl-C may have cut the first short
+
+
+def calculating_on(values: float) -> AbstractContextManager[None]:
+    """`calculating`, unless the values are so few that no library would wake its threads for them."""
+    return calculating() if values > UNTHREADED_VALUES else np.errstate(all="ignore")
 
 
 @contextmanager

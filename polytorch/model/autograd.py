@@ -1,6 +1,5 @@
 """The module's forward pass where only its weights need gradients, which is so in most training loops."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,11 +11,10 @@ from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis, Scales
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
-from polytorch.threads import calculating
+from polytorch.threads import calculating_on
 
 FOLDED_VALUES = 8_192  # on more outputs than this, it is cheaper to scale the weights
 FLOATS = (torch.float64, torch.float32)
-THREADED_VALUES = 4_096  # past this, whitening may wake the threads of BLAS, which would fight torch's
 
 
 def are_plain_values(x: Tensor, parameters: tuple[Tensor, Tensor], scales: Scales) -> bool:
@@ -53,7 +51,7 @@ def _linear(basis: Basis, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     kernels = choose_kernels(x.device, len(x), len(basis.terms))
     # Setting kernels up copies from the host, which a CUDA graph cannot record.
     if kernels is Kernels or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
-        with calculating() if x.numel() > THREADED_VALUES else nullcontext():
+        with calculating_on(x.numel()):  # whitening may wake the threads of BLAS, which would fight torch's
             design = basis.features(x, weight.dtype)
         return nn.functional.linear(design[1:].T, weight, bias)
     zeros, ones = (filled(bias.shape, value, x.device) for value in (0, 1))
