@@ -279,3 +279,12 @@ def test_a_stream_is_checked_split_and_surveyed_in_one_read(gaps, monkeypatch):
     x[-9, 0] = np.inf
     with pytest.raises(InputError, match=f"row {ROWS - 9}: 'x0' is infinite"):
         polytorch.fit(stream, degree=3, validation=0.2)
+
+
+def test_a_bad_value_ends_the_read_of_a_stream(monkeypatch):
+    monkeypatch.setattr("polytorch.data.dataset.CACHE_BYTES", 0)
+    x, y = problems.make(problems.uniform, 0, ROWS, 2)
+    y[5] = np.inf
+    with pytest.raises(InputError, match="row 5: 'y' is infinite"):
+        polytorch.fit(stream := Stream(x, y), degree=3)
+    assert stream.reads < 0.2

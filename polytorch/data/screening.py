@@ -22,9 +22,12 @@ HOW_TO_DROP = ' with missing="drop"'
 class Screen:
     """A `Rule` that keeps the usable rows. It notes what is wrong with the others as it first meets them."""
 
-    def __init__(self, source: Source, kernels: type[Kernels], missing: Missing | None) -> None:
+    def __init__(
+        self, source: Source, kernels: type[Kernels], missing: Missing | None, workers: Workers
+    ) -> None:
         """`kernels` are for the source's own device."""
         self._source, self._kernels, self._missing = source, kernels, missing or source.missing
+        self._workers = workers
         self._seen_to = self._dropped = 0
         self._fault: str | None = None
 
@@ -38,9 +41,9 @@ class Screen:
             return sound
         return sound & to_device(nimble(rows.weight) >= sys.float_info.min, sound.device)
 
-    def dropped_rows(self, workers: Workers) -> int:
+    def dropped_rows(self) -> int:
         """How many have a missing value. It raises for the first value that cannot be used."""
-        faults, counts = zip(*workers.gather((self._fault, self._dropped)), strict=True)
+        faults, counts = zip(*self._workers.gather((self._fault, self._dropped)), strict=True)
         if any(faults):
             raise InputError(next(filter(None, faults)))
         return sum(counts)
@@ -57,6 +60,8 @@ class Screen:
             row, column = bad.nonzero()[0].tolist()
             place = self._source.locate(start + int(suspects[row]))
             self._fault = f"{place}: {names[column]} {_complaint(float(values[row, column]))}"
+            if self._workers.count == 1:  # others would be left waiting
+                raise InputError(self._fault)
 
 
 def all_usable(rows: Rows) -> bool:

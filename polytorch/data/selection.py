@@ -67,11 +67,11 @@ def select_rows(
         if source.device == data.device
         else choose_kernels(source.device, source.span, len(source.schema.inputs))
     )
-    screen = Screen(source, scanner, missing)
+    screen = Screen(source, scanner, missing, data.workers)
     try:
-        return replace(split(data.remembered(screen)), dropped_rows=screen.dropped_rows(data.workers))
+        return replace(split(data.remembered(screen)), dropped_rows=screen.dropped_rows())
     except UnusableRows as error:
-        dropped = screen.dropped_rows(data.workers)
+        dropped = screen.dropped_rows()
         causes = [f"{dropped:,} have a missing value"] * bool(dropped) + [
             f"validation is {validation:g}"
         ] * bool(validation)
