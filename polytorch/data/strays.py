@@ -22,7 +22,6 @@ from polytorch.kernels.rows import Rows
 
 GLIMPSE_ROWS = 512  # for a first look at each input
 STRAY_ROWS, STRAY_SHARE, STRAY_VALUES = 12_288, 1 / 64, 2**20
-WIDEST_STEP = 1 / 8  # between ranked values, as a share of the central ones' range; more makes clusters
 SCAN_VALUES, SCAN_ROWS = 2**19, 2**22  # to copy at once, and for a compiled loop that copies none
 # A value strays when it lies this many half-widths of the central 90% from their middle: 6.6 deviations, if
 # normal.
@@ -64,17 +63,16 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
 
 
 def _by_sorting(part: Part, degree: int) -> Coverage | None:
-    """For a curve on a few thousand rows with no weights, unless its values come in levels or clusters."""
+    """For a curve on a few thousand rows with no weights, if `by_rank` serves."""
     sample, count = part.survey.sample, part.survey.rows
     x, weight = sample.rows.x, sample.rows.weight
     if not (RANKED_ROWS < count <= SORTED_ROWS and x.shape[1] == 1 and weight is None and x.is_cpu):
         return None
     ordered = np.sort(x.numpy(), axis=None)[:, None]
     part.data.rows_read += count
-    figures, ranked = ordered.take(_marks(count), 0).astype(np.float64), by_rank(ordered)
-    central, width = ranked.rows.x.numpy().clip(figures[0], figures[1]), figures[1] - figures[0]
-    steps = central[1:] - central[:-1]
-    if np.count_nonzero(steps) < 4 * degree or steps.max() > WIDEST_STEP * width.item():
+    figures = ordered.take(_marks(count), 0).astype(np.float64)
+    width = figures[1] - figures[0]
+    if not width.item() or (ranked := by_rank(ordered, figures[2].item(), width.item(), degree)) is None:
         return None
     box = _box(figures[:2], REACH)
     return Coverage(sample, None, sample, figures[2], width, width, box, {}, True, True, ranked)
