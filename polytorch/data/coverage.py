@@ -29,6 +29,7 @@ class Coverage:
     levels: dict[int, Array]  # the distinct values of the inputs that have no more of them than asked
     at_hand: bool  # `bulk` is every row, and they are too few for compiled kernels
     unsplit: bool = False  # those have strays among them, which a scan would gain nothing by taking out
+    clustered: bool = False  # they may lie between clusters, within the box
     ranked: Sample | None = None  # for a curve, the sample that its scaling is to be fitted on
 
     @cached_property
@@ -76,7 +77,8 @@ class Coverage:
         return Sample.join([self.bulk.thinned(size - len(strays), random), strays])
 
     def _besides_unsplit(self, size: int, seed: int | np.random.Generator) -> Sample:
-        if self.levels or len(self.bulk) <= 3 * size:  # the box tells no rare level, and choosing has a cost
+        # The box tells no rare level, and choosing has a cost.
+        if self.levels or self.clustered or len(self.bulk) <= 3 * size:
             return self.bulk
         outside = as_array(Kernels.outside(self.bulk.rows.x, Fence.around(self.box)))
         size += len(outside)

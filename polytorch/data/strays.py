@@ -36,7 +36,8 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
     """Find the strays, and the inputs with at most `degree` distinct values. Plain data need no pass."""
     survey, sample, inputs = part.survey, part.survey.sample, part.survey.inputs
     at_hand = sample.stands_for is None and kernels is Kernels
-    if at_hand and degree > 1 and (ranked := _by_sorting(part, degree)) is not None:
+    sortable = at_hand and degree > 1 and _is_small_curve(sample)
+    if sortable and (ranked := _by_sorting(part, degree)) is not None:
         return ranked
     size = GLIMPSE_ROWS if at_hand and len(sample) > 2 * GLIMPSE_ROWS else ROUGH_ROWS
     rough = sample.thinned(size, seed)
@@ -56,26 +57,37 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
     )
     box = _box_for_degree(survey, x, central, median, degree) if by_growth else _box(central, REACH)
     plain = Coverage(sample, None, rough, median, width, unit, box, levels, at_hand)
+    if sortable and degree > 4:
+        return replace(plain, unsplit=True, clustered=True)
     stepped = coarse if at_hand else levels
     if len(rough) == survey.rows or (not stepped and plain.spans(inputs.low, inputs.high)):
         return plain
     return replace(plain, unsplit=True) if at_hand else _with_strays(part, kernels, plain, degree, seed)
 
 
+def _is_small_curve(sample: Sample) -> bool:
+    x = sample.rows.x
+    return (
+        RANKED_ROWS < len(sample) <= SORTED_ROWS
+        and x.shape[1] == 1
+        and x.is_cpu
+        and sample.rows.weight is None
+    )
+
+
 def _by_sorting(part: Part, degree: int) -> Coverage | None:
-    """For a curve on a few thousand rows with no weights, if `by_rank` serves."""
+    """None unless `by_rank` serves."""
     sample, count = part.survey.sample, part.survey.rows
-    x, weight = sample.rows.x, sample.rows.weight
-    if not (RANKED_ROWS < count <= SORTED_ROWS and x.shape[1] == 1 and weight is None and x.is_cpu):
-        return None
-    ordered = np.sort(x.numpy(), axis=None)[:, None]
+    ordered = np.sort(sample.rows.x.numpy(), axis=None)[:, None]
     part.data.rows_read += count
     figures = ordered.take(_marks(count), 0).astype(np.float64)
     width = figures[1] - figures[0]
     if not width.item() or (ranked := by_rank(ordered, figures[2].item(), width.item(), degree)) is None:
         return None
     box = _box(figures[:2], REACH)
-    return Coverage(sample, None, sample, figures[2], width, width, box, {}, True, True, ranked)
+    return Coverage(
+        sample, None, sample, figures[2], width, width, box, {}, True, unsplit=True, ranked=ranked
+    )
 
 
 def _marks(count: int) -> list[int]:

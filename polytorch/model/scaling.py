@@ -98,7 +98,7 @@ def _samples(
     if (
         lean
         and even
-        and not coverage.levels
+        and not (coverage.levels or coverage.clustered)
         and ROWS_PER_INPUT * terms.inputs <= len(coverage.rough) < survey.rows
     ):
         reach = 2 * ((survey.inputs.high - survey.inputs.low) / coverage.unit).max()
