@@ -90,6 +90,20 @@ def burst(random, rows, inputs):
     return x
 
 
+def marked(random, rows, inputs):
+    """A far value that marks a tenth of the rows, and one row half way to it."""
+    x = normal(random, rows, inputs).round(2)
+    x[: rows // 10], x[rows // 10] = 999, 500
+    return x
+
+
+def switching(random, rows, inputs):
+    """Two narrow states, and three rows that are caught between them."""
+    x = random.choice([-1.0, 1.0], (rows, inputs)) + 1e-4 * normal(random, rows, inputs).round(2)
+    x[:3] = uniform(random, 3, inputs)
+    return x
+
+
 KINDS = [
     uniform,
     normal,

@@ -321,3 +321,8 @@ def test_what_can_be_read_in_only_one_way_is():
 def test_dates_as_text_are_named_as_such(library):
     with pytest.raises(InputError, match=r"'2024-02-25' is a date written as text.*to_datetime"):
         as_source(library.DataFrame({"day": list(map(str, DATES))}), range(10))
+
+
+def test_a_tensor_that_is_negated_lazily():
+    z = torch.complex(line := torch.arange(9.0), 2 * line)
+    assert as_source(z.real, z.conj().imag).read(0, 9).y.numpy()[:, 0].tolist() == (-2 * line).tolist()

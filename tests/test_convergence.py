@@ -132,6 +132,41 @@ def test_a_scaling_from_other_rows_is_not_taken_for_orthonormal(degree):
     assert result.preconditioner_rows > 0
 
 
+def lone_rows(kind, rows):
+    """The data, and the optimum at degree 10, which the oracle is too coarse for."""
+    x, y = problems.make(kind, 1, rows, 1)
+    values, index, counts = np.unique(x[:, 0], return_inverse=True, return_counts=True)
+    with mpmath.workdps(200):
+        powers = np.array([[mpmath.mpf(value) ** power for power in range(11)] for value in values])
+        products, moments = powers.T * counts @ powers, powers.T @ np.bincount(index, y)
+        weights = mpmath.lu_solve(mpmath.matrix(products.tolist()), list(moments))
+        return x, y, (powers @ list(weights)).astype(float)[index]
+
+
+@pytest.mark.parametrize("kind", [problems.marked, problems.switching])
+@pytest.mark.parametrize("rows", [3_000, 20_000, 50_000, 300_000])
+def test_lone_rows_between_clusters(kind, rows):
+    x, y, optimal = lone_rows(kind, rows)
+    for solver in (polytorch.fit, polytorch.closed_form):
+        result = solver(x, y, 10)
+        gap = np.linalg.norm(result.predict(x) - optimal) / np.linalg.norm(y - optimal)
+        assert gap <= result.gap_estimate <= 1e-6
+
+
+def test_a_curve_that_loses_a_power_to_its_scaling_has_not_converged():
+    x, y = problems.make(problems.marked, 1, 20_000, 1)
+    model = polytorch.Polynomial(1, 10).fit_scaling(x[2_001:], y[2_001:])
+    assert quietly(polytorch.fit, x, y, model=model).status == "precision-limited"
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_float32_alone_owns_up_to_its_error_on_far_rows(seed):
+    x, y = problems.make(problems.normal, seed, 12_000, 1)
+    x[:3] *= 1e4
+    result = quietly(polytorch.fit, x, y, 4, precision="float32", tolerance=1e-4, check=True)
+    assert result.gap <= result.gap_estimate
+
+
 @pytest.mark.parametrize("rows", [1_500, 4_096, 7_000, 13_000])
 def test_a_level_on_a_single_row_keeps_its_power(rows):
     random = np.random.default_rng(rows)

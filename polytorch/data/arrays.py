@@ -218,7 +218,7 @@ def _tensor_values(tensor: Tensor, role: str) -> Tensor | Callable[[int, int], T
         raise InputError(f"{role} is complex; give its real and imaginary parts as separate columns")
     if tensor.layout != torch.strided:
         raise InputError(f"{role} is a sparse tensor; give {role}.to_dense()")
-    tensor = tensor.detach()
+    tensor = tensor.detach().resolve_neg()
     if tensor.dtype in (torch.float64, torch.float32):
         return tensor
     return lambda start, stop: tensor[start:stop].double()

@@ -29,8 +29,9 @@ class Coverage:
     levels: dict[int, Array]  # the distinct values of the inputs that have no more of them than asked
     at_hand: bool  # `bulk` is every row, and they are too few for compiled kernels
     unsplit: bool = False  # those have strays among them, which a scan would gain nothing by taking out
-    clustered: bool = False  # they may lie between clusters, within the box
+    clustered: bool = False  # so a high power may be huge on a lone row, even within the box
     ranked: Sample | None = None  # for a curve, the sample that its scaling is to be fitted on
+    with_lone_rows: Sample | None = None  # the same for clustered rows that are not at hand
 
     @cached_property
     def whole(self) -> Sample:

@@ -33,6 +33,8 @@ def guess(data: Dataset, kernels: type[Kernels], degree: int, seed: int) -> tupl
     data.rows_read += len(sample)
     survey = Survey(rows, float(rows), 1.0, *_columns(sample.rows, data), sample, rows, guessed=True)
     coverage = cover(Part(data, survey), kernels, degree, seed)
+    if coverage.clustered:
+        raise WrongGuess
     if coverage.strays is not None:
         inputs, targets = _columns(coverage.whole.weighted, data)
         survey = replace(survey, inputs=inputs, targets=targets)

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from polytorch.data.coverage import ROUGH_ROWS, Coverage
+from polytorch.data.glimpse import GLIMPSE_ROWS, Glimpse, marks
 from polytorch.data.ranking import RANKED_ROWS, SORTED_ROWS, by_rank
-from polytorch.data.sampling import PrioritySampler, Sample, even_positions
+from polytorch.data.sampling import PrioritySampler, Sample
 from polytorch.data.selection import Part
 from polytorch.data.survey import Survey
 from polytorch.data.workers import Workers
@@ -20,7 +21,6 @@ from polytorch.kernels.fence import Fence
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 
-GLIMPSE_ROWS = 512  # for a first look at each input
 STRAY_ROWS, STRAY_SHARE, STRAY_VALUES = 12_288, 1 / 64, 2**20
 SCAN_VALUES, SCAN_ROWS = 2**19, 2**22  # to copy at once, and for a compiled loop that copies none
 # A value strays when it lies this many half-widths of the central 90% from their middle: 6.6 deviations, if
@@ -42,7 +42,7 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
     size = GLIMPSE_ROWS if at_hand and len(sample) > 2 * GLIMPSE_ROWS else ROUGH_ROWS
     rough = sample.thinned(size, seed)
     x = as_array(rough.rows.x)
-    central, median, coarse = _glimpse(x, degree, seed)
+    _, central, median, coarse = glimpse = Glimpse.of(x, degree, seed)
     seen = as_array(sample.rows.x) if at_hand and coarse else x
     levels = {column: np.unique(seen[:, column]).astype(float) for column in coarse}
     levels = {column: values for column, values in levels.items() if len(values) <= degree}
@@ -56,10 +56,9 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
         degree == 1 or (degree > 1 and survey.rows >= LONG_ROWS) or (degree > 4 and at_hand)
     )
     box = _box_for_degree(survey, x, central, median, degree) if by_growth else _box(central, REACH)
-    plain = Coverage(sample, None, rough, median, width, unit, box, levels, at_hand)
-    if sortable and degree > 4:
-        return replace(plain, unsplit=True, clustered=True)
-    stepped = coarse if at_hand else levels
+    clustered = degree > 4 and len(rough) < survey.rows and (sortable or glimpse.shows_clusters())
+    plain = Coverage(sample, None, rough, median, width, unit, box, levels, at_hand, clustered=clustered)
+    stepped = (coarse or clustered) if at_hand else levels
     if len(rough) == survey.rows or (not stepped and plain.spans(inputs.low, inputs.high)):
         return plain
     return replace(plain, unsplit=True) if at_hand else _with_strays(part, kernels, plain, degree, seed)
@@ -80,7 +79,7 @@ def _by_sorting(part: Part, degree: int) -> Coverage | None:
     sample, count = part.survey.sample, part.survey.rows
     ordered = np.sort(sample.rows.x.numpy(), axis=None)[:, None]
     part.data.rows_read += count
-    figures = ordered.take(_marks(count), 0).astype(np.float64)
+    figures = ordered.take(marks(count), 0).astype(np.float64)
     width = figures[1] - figures[0]
     if not width.item() or (ranked := by_rank(ordered, figures[2].item(), width.item(), degree)) is None:
         return None
@@ -88,21 +87,6 @@ def _by_sorting(part: Part, degree: int) -> Coverage | None:
     return Coverage(
         sample, None, sample, figures[2], width, width, box, {}, True, unsplit=True, ranked=ranked
     )
-
-
-def _marks(count: int) -> list[int]:
-    """Where the central ones of so many sorted values start and end, and where the median is."""
-    return [count // 20, -1 - count // 20, count // 2]
-
-
-def _glimpse(x: NDArray[Any], degree: int, seed: int) -> tuple[Array, Array, list[int]]:
-    """The ends of the central values, (2, inputs); the medians; and the inputs that show few levels."""
-    some = x if len(x) <= 2 * GLIMPSE_ROWS else x.take(even_positions(len(x), GLIMPSE_ROWS, seed + 1), 0)
-    values, count = np.array(some.T, np.float64, order="C"), len(some)
-    values.sort()
-    figures = values.T.take(_marks(count), 0)
-    steps = [np.count_nonzero(each) for each in values[:, 1:] - values[:, :-1]]
-    return figures[:2], figures[2], [column for column, each in enumerate(steps) if each < degree]
 
 
 def _box(central: Array, reach: float) -> Array:

@@ -73,7 +73,7 @@ def fit_scales(
     many = not lean and len(terms) > max(FEW_TERMS, SMALL_WORK / survey.rows)
     if mixing.size:
         u = beside(u, mixing) @ u
-    elif many and coverage.strays is None and len(weight) < len(coverage.bulk):
+    elif many and coverage.strays is None and not coverage.clustered and len(weight) < len(coverage.bulk):
         # Descent may get no other preconditioner, and then more rows here save passes.
         u, weight = _standardised(coverage.sample(2 * SAMPLE_ROWS, seed), center, scale)
     # With no products to compound it, Newton's condition number costs less than passes in float64.
@@ -93,6 +93,8 @@ def _samples(
     """The rows to scale by, and whether they are the last resort."""
     if coverage.ranked is not None and (lean or survey.rows > ROUGH_ROWS):
         yield coverage.ranked, True
+    if coverage.with_lone_rows is not None:
+        yield coverage.with_lone_rows, True
     weighted = survey.sample.rows.weight is not None
     even = coverage.strays is None and not weighted  # or else a few rows count for most
     if (

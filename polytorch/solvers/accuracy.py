@@ -11,6 +11,7 @@ from polytorch.solvers.factor import EPSILONS, MAX_CONDITION, Factor, Spectral, 
 from polytorch.solvers.problem import Problem
 
 LEAST_GAP = 2e-9  # the closed form, which measures the gap, is itself no better
+UNSCALED = 1e3  # the root mean square of a feature, which scaling makes about 1
 
 
 def gap_unit(problem: Problem, residual: Array) -> Array:
@@ -46,6 +47,8 @@ def beyond_precision(problem: Problem, factor: Factor, sample: Sample) -> bool:
         return True
     if factor.rank >= min(problem.size, len(sample)):
         return False
+    if problem.basis.terms.inputs == 1 and factor.norms.max() > UNSCALED * problem.survey.total_weight**0.5:
+        return True  # a curve has only the powers that it can carry, so rows that its scaling missed hide one
     # Giving every row the same length stops a few huge ones from hiding what the rest determine.
     terms, coverage = problem.basis.terms, problem.coverage
     plain = Basis(

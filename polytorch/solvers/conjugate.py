@@ -38,6 +38,10 @@ class _Visit(NamedTuple):
     def error(self) -> float:
         return self.reading.distance + self.reading.rounding
 
+    def beats(self, other: _Visit) -> bool:
+        """An error is a share of the residual, so near an exact fit it may grow while the loss collapses."""
+        return self.error < other.error or bool((2 * self.point.slope.loss < other.point.slope.loss).all())
+
 
 class Conjugate:
     def __init__(
@@ -88,7 +92,7 @@ class Conjugate:
                 return visit, "converged"
 
             distances.append(reading.distance)
-            best = visit if best is None or visit.error < best.error else best
+            best = visit if best is None or visit.beats(best) else best
             if self._epochs >= self._settings.max_epochs:
                 return best, "out of epochs"
             if precision.kind == "exact" and self._at_floor(visit, best):

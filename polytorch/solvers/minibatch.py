@@ -217,9 +217,12 @@ class MiniBatch:
         if self._limit == math.inf:
             self._limit = BLOWN_UP * max(worst, float(self._problem.total_squares.max()), 1e-300)
         if not worst <= self._limit * allowance:
+            other = "use optimizer: conjugate"
+            if self._settings.learning_rate is not None:
+                other = "leave it unset to have it derived from the data"
             raise DivergedError(
                 f"{self._settings.optimizer} diverged at step {self._step}; set learning_rate below "
-                f"{self._rate:.3g}, or leave it unset to have it derived from the data"
+                f"{self._rate:.3g}, or {other}"
             )
 
 
