@@ -13,6 +13,7 @@ from polytorch.data import transfer
 from polytorch.errors import InputError, PolytorchWarning
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
+from tests import problems
 from tests.contract import CASES, Case, check_kernels, make_problem
 from tests.pretend_gpu import GPU, pretend_gpu
 
@@ -156,6 +157,17 @@ def test_replayed_steps_equal_plain_ones(settings, gpu, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::polytorch.errors.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("kind", "rows", "degree"),
+    [(problems.normal, 20_000, 1), (problems.marked, 20_000, 10), (problems.switching, 150_000, 8)],
+)
+def test_lines_and_clustered_curves(kind, rows, degree, gpu):
+    x, y = problems.make(kind, 1, rows, 1)
+    result = polytorch.fit(x, y, degree, device="cuda")
+    assert gap_between(result, polytorch.closed_form(x, y, degree, device="cpu"), x, y) < 1e-6
+    assert result.converged
+
+
 def test_every_whole_batch_but_the_first_is_replayed(pretended):
     polytorch.fit(*make_rows(), 3, device="cuda", optimizer="adam", batch_size=4096, epochs=2, tolerance=1e-9)
     assert pretended.replays == 2 * (60_000 // 4096) - 1
