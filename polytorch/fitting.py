@@ -54,7 +54,7 @@ def fit(
     if log_dir is None:
         if model is None:  # nothing is logged or changed in place, so the fit is free to start again
             with fitting(), suppress(WrongGuess):
-                return train(Job.survey(source, parsed, guessing=True).completed())
+                return train(Job.survey(source, parsed, guessing=True).with_degree())
         return fit_source(source, parsed, Logger(), model)
     return fit_source(source, parsed, TensorBoardLogger(Path(log_dir)), model)
 

@@ -23,7 +23,6 @@ from polytorch.model.planning import asked_limits, carried_terms, fit_basis
 from polytorch.model.polynomial import Polynomial
 from polytorch.settings import FitSettings
 from polytorch.solvers.excerpts import takes_stripes
-from polytorch.solvers.leverage import draw_by_length
 from polytorch.solvers.preconditioner import all_rows_limit
 from polytorch.solvers.problem import Problem
 
@@ -89,7 +88,7 @@ class Job:
 
     @classmethod
     def prepare(cls, source: Source, settings: FitSettings, progress: Progress | None = None) -> Job:
-        return cls.survey(source, settings, progress).completed()
+        return cls.survey(source, settings, progress).with_degree()
 
     @classmethod
     def survey(
@@ -137,21 +136,7 @@ class Job:
             source, settings, kernels, selection, coverage, search, seconds=time.perf_counter() - started
         )
 
-    def completed(self) -> Job:
-        """After the steps that the first worker leads."""
-        return self._with_lone_rows()._with_degree()
-
-    def _with_lone_rows(self) -> Job:
-        """A trial scaling finds the rows between clusters, which the true one must be fitted on too."""
-        if self.coverage.at_hand or not self.coverage.clustered:
-            return self
-        clock = self.selection.training.data.journal.clock
-        started, trial = clock(), self.problem(scaling="orthonormal", l2=0)
-        sample = draw_by_length(trial, self.kernels(trial.basis), self.settings.seed)
-        coverage = replace(self.coverage, with_lone_rows=sample)
-        return replace(self, coverage=coverage, seconds=self.seconds + clock() - started)
-
-    def _with_degree(self) -> Job:
+    def with_degree(self) -> Job:
         """This job at the best degree up to its own, if it is searching for one."""
         if not self.searching:
             return self

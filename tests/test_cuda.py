@@ -156,7 +156,6 @@ def test_replayed_steps_equal_plain_ones(settings, gpu, monkeypatch):
     np.testing.assert_allclose(replayed.predict(x), plain.predict(x), atol=1e-9)
 
 
-@pytest.mark.filterwarnings("ignore::polytorch.errors.ConvergenceWarning")
 @pytest.mark.parametrize(
     ("kind", "rows", "degree"),
     [(problems.normal, 20_000, 1), (problems.marked, 20_000, 10), (problems.switching, 150_000, 8)],
@@ -168,6 +167,7 @@ def test_lines_and_clustered_curves(kind, rows, degree, gpu):
     assert result.converged
 
 
+@pytest.mark.filterwarnings("ignore::polytorch.errors.ConvergenceWarning")
 def test_every_whole_batch_but_the_first_is_replayed(pretended):
     polytorch.fit(*make_rows(), 3, device="cuda", optimizer="adam", batch_size=4096, epochs=2, tolerance=1e-9)
     assert pretended.replays == 2 * (60_000 // 4096) - 1

@@ -31,7 +31,7 @@ class Coverage:
     unsplit: bool = False  # those have strays among them, which a scan would gain nothing by taking out
     clustered: bool = False  # so a high power may be huge on a lone row, even within the box
     ranked: Sample | None = None  # for a curve, the sample that its scaling is to be fitted on
-    with_lone_rows: Sample | None = None  # the same for clustered rows that are not at hand
+    lone: Sample | None = None  # rows between clusters, to be added to any other sample for the scaling
 
     @cached_property
     def whole(self) -> Sample:

@@ -10,6 +10,7 @@ import numpy as np
 from polytorch.data.coverage import ROUGH_ROWS, Coverage
 from polytorch.data.dataset import Dataset
 from polytorch.data.sampling import Sample
+from polytorch.data.screening import all_usable
 from polytorch.data.selection import Part, Selection
 from polytorch.data.strays import cover
 from polytorch.data.survey import Columns, Survey, UnusableRows, column_figures
@@ -33,7 +34,7 @@ def guess(data: Dataset, kernels: type[Kernels], degree: int, seed: int) -> tupl
     data.rows_read += len(sample)
     survey = Survey(rows, float(rows), 1.0, *_columns(sample.rows, data), sample, rows, guessed=True)
     coverage = cover(Part(data, survey), kernels, degree, seed)
-    if coverage.clustered:
+    if coverage.lone is not None and not all_usable(coverage.lone.rows):
         raise WrongGuess
     if coverage.strays is not None:
         inputs, targets = _columns(coverage.whole.weighted, data)

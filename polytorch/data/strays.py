@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from polytorch.data.coverage import ROUGH_ROWS, Coverage
+from polytorch.data.dataset import Dataset
 from polytorch.data.glimpse import GLIMPSE_ROWS, Glimpse, marks
 from polytorch.data.ranking import RANKED_ROWS, SORTED_ROWS, by_rank
 from polytorch.data.sampling import PrioritySampler, Sample
@@ -56,8 +57,12 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
         degree == 1 or (degree > 1 and survey.rows >= LONG_ROWS) or (degree > 4 and at_hand)
     )
     box = _box_for_degree(survey, x, central, median, degree) if by_growth else _box(central, REACH)
-    clustered = degree > 4 and len(rough) < survey.rows and (sortable or glimpse.shows_clusters())
+    steep = degree > 4 and len(rough) < survey.rows
+    gapped = glimpse.clustered() if steep else []
+    clustered = steep and (sortable or bool(gapped))
     plain = Coverage(sample, None, rough, median, width, unit, box, levels, at_hand, clustered=clustered)
+    if gapped and not at_hand:
+        plain = replace(plain, lone=_lone_rows(part, kernels, plain, glimpse.clusters(x, gapped), seed))
     stepped = (coarse or clustered) if at_hand else levels
     if len(rough) == survey.rows or (not stepped and plain.spans(inputs.low, inputs.high)):
         return plain
@@ -115,17 +120,14 @@ def _with_strays(part: Part, kernels: type[Kernels], plain: Coverage, degree: in
     """One pass, for the rows that lie far out or at a level that `plain` has not seen."""
     data, sample, levels = part.data, plain.bulk, dict(plain.levels)
     fence, inputs = _fence(plain, part.survey), len(plain.median)
-    most = max(SCAN_VALUES * (128 if data.device.type == "cuda" else 1) // inputs, 1)
 
     def scan() -> Iterator[Rows]:
-        for rows in data.sweep("scaling", SCAN_ROWS if kernels.name == "numba" else most):
-            index = kernels.outside(rows.x, fence)
-            for found in map(rows.take, index.split(most) if len(index) > most else [index]):
-                x = nimble(found.x)
-                for column in [column for column, seen in levels.items() if len(seen) <= degree]:
-                    shown = as_array(library(x).unique(x[:, column])[: degree + 1])
-                    levels[column] = np.union1d(levels[column], shown)
-                yield found
+        for found in _outside(data, kernels, fence):
+            x = nimble(found.x)
+            for column in [column for column, seen in levels.items() if len(seen) <= degree]:
+                shown = as_array(library(x).unique(x[:, column])[: degree + 1])
+                levels[column] = np.union1d(levels[column], shown)
+            yield found
 
     size = max(min(int(STRAY_SHARE * part.survey.rows), STRAY_VALUES // inputs), STRAY_ROWS)
     strays = _furthest(scan(), size, plain, seed, data.workers)
@@ -136,6 +138,20 @@ def _with_strays(part: Part, kernels: type[Kernels], plain: Coverage, degree: in
         return replace(plain, levels=levels)
     bulk = sample.without(kernels.outside(sample.rows.x, fence))
     return replace(plain, bulk=bulk, strays=strays, levels=levels)
+
+
+def _lone_rows(part: Part, kernels: type[Kernels], plain: Coverage, clusters: Fence, seed: int) -> Sample:
+    """One pass, for the rows that lie in no cluster. The rough sample joins them, as it marked those out."""
+    found = _furthest(_outside(part.data, kernels, clusters), STRAY_ROWS, plain, seed, part.data.workers)
+    rough = plain.rough.rows
+    return Sample.join([found, Sample(rough, filled((len(rough),), 1, rough.x.device))])
+
+
+def _outside(data: Dataset, kernels: type[Kernels], fence: Fence) -> Iterator[Rows]:
+    most = max(SCAN_VALUES * (128 if data.device.type == "cuda" else 1) // len(data.source.schema.inputs), 1)
+    for rows in data.sweep("scaling", SCAN_ROWS if kernels.name == "numba" else most):
+        index = kernels.outside(rows.x, fence)
+        yield from map(rows.take, index.split(most) if len(index) > most else [index])
 
 
 def _furthest(parts: Iterator[Rows], size: int, plain: Coverage, seed: int, workers: Workers) -> Sample:

@@ -72,7 +72,7 @@ def lead(
                 recorder.close()
                 return _finished(attempt, show)
             attempt.take_up(job)
-            return train(job.completed(), recorder)
+            return train(job.with_degree(), recorder)
 
 
 def open_data(

@@ -93,8 +93,7 @@ def _samples(
     """The rows to scale by, and whether they are the last resort."""
     if coverage.ranked is not None and (lean or survey.rows > ROUGH_ROWS):
         yield coverage.ranked, True
-    if coverage.with_lone_rows is not None:
-        yield coverage.with_lone_rows, True
+        return
     weighted = survey.sample.rows.weight is not None
     even = coverage.strays is None and not weighted  # or else a few rows count for most
     if (
@@ -115,9 +114,10 @@ def _samples(
         and size == ROUGH_ROWS
         and len(coverage.strays) < 7 * size
     ):
-        yield coverage.with_every_stray, True
+        sample = coverage.with_every_stray
     else:
-        yield coverage.sample(size * (1 if even else 8), seed), True
+        sample = coverage.sample(size * (1 if even else 8), seed)
+    yield sample if coverage.lone is None else Sample.join([sample, coverage.lone]), True
 
 
 def _scales(*values: Array) -> Scales:

@@ -14,10 +14,12 @@ from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.preconditioner import Preconditioner
 from polytorch.solvers.problem import Solution, Status
 from polytorch.solvers.robust import ways_left
+from polytorch.solvers.trial import float32_shift
 
 # Rows beyond Huber's threshold add no curvature, so the same gradient may mean a larger error.
 HUBER_MARGIN = 8
 NEWTON_MARGIN = 2  # as rows cross the threshold on the way
+SHIFT_MARGIN = 1.5  # as float32's error is measured on a sample
 
 
 class Reading(NamedTuple):
@@ -76,14 +78,22 @@ class Gauge:
         left = float((list(ways_left(self._objective, sample.weighted, weights, gradient)) / unit).max())
         return reading._replace(bound=max(NEWTON_MARGIN * left, reading.bound))
 
+    def _float32_gap(self, weights: Tensor, loss: Nimble) -> float:
+        """Measured, as on a few far rows its errors do not cancel the way that `Rounding` expects."""
+        shift = float32_shift(self._objective, self._preconditioner.factor, nimble(weights))
+        return largest(shift / gap_unit(self._problem, np.sqrt(as_array(loss))))
+
     def conclude(
         self, weights: Tensor, loss: Nimble, reading: Reading, otherwise: Status, method: str
     ) -> Solution:
         """The solution at these weights. `otherwise` is why the optimiser stopped, if not by converging."""
         preconditioner, gap = self._preconditioner, reading.gap
-        status = "converged" if gap <= self._tolerance else otherwise
         sample, factor = preconditioner.sample, preconditioner.factor
         problem, kernels, huber = self._problem, self._objective.kernels, self._objective.huber
+        if self._objective.final_dtype == torch.float32 and math.isfinite(gap):
+            gap = max(gap, reading.bound + SHIFT_MARGIN * self._float32_gap(weights, loss))
+            otherwise = "precision-limited" if reading.gap <= self._tolerance else otherwise
+        status = "converged" if gap <= self._tolerance else otherwise
         if (
             not preconditioner.complete
             or (sample is not None and beyond_precision(problem, factor, sample))

@@ -20,7 +20,6 @@ from polytorch.solvers.problem import Problem
 Leverage = Callable[[Rows], Tensor]
 
 SCAN_ROWS = 2**18
-SKETCHES = 4  # random weights per estimate
 FILLED = 0.98  # the share of a sample to aim at, as each row too many is gathered twice
 
 
@@ -52,13 +51,6 @@ def draw(problem: Problem, leverage_of: Leverage, size: int, seed: int) -> tuple
         if (room := FILLED * size - float(counts @ certain)) > 0:
             threshold = float(counts @ np.where(certain, 0, importance)) / room
     return _scan(problem, leverage_of, size, threshold, seed)
-
-
-def draw_by_length(problem: Problem, kernels: Kernels, seed: int) -> Sample:
-    """One pass, for a sample that has every row on which the features are huge."""
-    normals = np.random.default_rng(seed).standard_normal((problem.size, SKETCHES))
-    weights = to_device(normals / (SKETCHES * problem.survey.total_weight) ** 0.5, problem.device)
-    return draw(problem, sketched(kernels, problem.expand(weights)), 2 * ROUGH_ROWS, seed + 1)[1]
 
 
 @whole_pass

@@ -18,8 +18,6 @@ from polytorch.solvers.trial import try_float32
 Kind = Literal["rough", "exact", "change"]
 
 USUAL_ERROR = 1e-6  # in the trial of float32; `Reading.rough_rounding` allows for this much
-# With no float64 to follow, any more than plain rows show counts in full: on far rows it does not cancel.
-PLAIN_ERROR, FAR_ERROR = 2e-7, 4e-8
 
 
 class _Anchor(NamedTuple):
@@ -36,8 +34,7 @@ class Precision:
         self._mixed = objective.rough_dtype != objective.final_dtype
         factor = preconditioner.factor
         error = preconditioner.float32_error or try_float32(objective, factor)
-        excess = error.seen / USUAL_ERROR if self._mixed else (error.seen - PLAIN_ERROR) / FAR_ERROR
-        self._excess = max(excess, 1)
+        self._excess = max(error.seen / USUAL_ERROR, 1)
         # The error of a change, as a share of it.
         self._drift = objective.kernels.sum_error * factor.condition + error.worst
         self._anchor: _Anchor | None = None

@@ -25,7 +25,6 @@ from polytorch.solvers import leverage
 from polytorch.solvers.directions import conjugate_points
 from polytorch.solvers.excerpts import Excerpt, excerpts, longest
 from polytorch.solvers.factor import Factor, Identity, refuse_unfactorable
-from polytorch.solvers.leverage import SKETCHES
 from polytorch.solvers.objective import MOST_ERROR, Objective
 from polytorch.solvers.orthonormal import known_slack
 from polytorch.solvers.trial import Float32Error, try_float32
@@ -33,6 +32,7 @@ from polytorch.solvers.trial import Float32Error, try_float32
 ALL_ROWS = 10_000  # past this, a preconditioner may see only a quarter of the rows
 MANY_TERMS, SKEWED_TERMS = 500, 90
 LOW_DEGREE = 6
+SKETCHES = 4  # random weights per estimate of the leverages
 MAX_SCANS = 5
 FEW_COUNTS = 5  # a bound this tight is not worth improving
 FEW_COUNTS_IF_KEPT = 32  # where one more pass costs less than the attempt
