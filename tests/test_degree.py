@@ -169,3 +169,13 @@ def test_the_note_names_a_limit_that_ended_the_search(shape, max_degree, ending)
         random.uniform(size=shape), random.normal(size=shape[0]), "auto", max_degree=max_degree
     )
     assert re.match(f"degree 0 was chosen from 0 to {ending}", result.notes[-1])
+
+
+def test_a_highest_degree_that_swings_on_held_out_rows_does_not_spoil_the_others():
+    random, rows = np.random.default_rng(0), 60_000
+    modes = (random.normal(size=rows) + 10 * (random.random(rows) < 0.4)).round(3)
+    x = np.column_stack([modes, random.uniform(-1, 1, rows), random.normal(size=rows)])
+    y = np.sin((x - x.mean(0)) / x.std(0)).sum(1) + 0.1 * random.normal(size=rows)
+    errors = polytorch.fit(x, y, "auto", intercept=False, seed=5).degree_errors
+    assert errors[12] > 3 * errors[6]
+    assert errors[6] == pytest.approx(polytorch.closed_form(x, y, 6, intercept=False).rmse ** 2, rel=0.1)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from polytorch.data.source import Source
 from polytorch.errors import InputError
-from polytorch.host import Nimble, nimble, to_device
+from polytorch.host import Nimble, as_array, nimble, to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.kernels.terms import count_terms
@@ -31,6 +31,7 @@ from polytorch.solvers.problem import Problem, Solution
 HIGHEST_DEGREE, MOST_TERMS = 12, 1_001
 SEARCH_TOLERANCE = 3e-3  # a gap that adds 0.001% to the loss
 PROJECTION_STEPS = 5
+WILD = 1.5  # a mean loss on held-out rows of this many times that on the others
 OUTLYING = 6  # median absolute errors, which is four deviations of normal noise
 CENTRAL = 2  # widths of an input's central 90%, from its median
 
@@ -177,11 +178,15 @@ def _projected(objective: _Without, ends: list[int], random: np.random.Generator
 
     Only the highest degree is trained. A lower fit is the projection of that one, and a projection has no
     noise in it, so a sample is enough to find it. That holds only for least squares that have converged, and
-    for those that have not, this gives None.
+    that do not swing wildly on held-out rows, which the sample has too. For others this gives None.
     """
     problem, rows = objective.problem, objective.held_out
     highest, preconditioner = objective.trained(random)
     if highest.status != "converged":
+        return None
+    share = float(rows.weights().sum()) / problem.survey.total_weight
+    held_out = as_array(objective.mean_loss(rows, nimble(highest.weights))) * problem.survey.total_weight
+    if (held_out > WILD * highest.squares / (1 - share) + problem.least_residual**2).any():
         return None
     sample = (preconditioner.sample or problem.coverage.whole).weighted
     prefixes = Prefixes(preconditioner.factor, ends)
