@@ -153,6 +153,14 @@ def test_lone_rows_between_clusters(kind, rows):
         assert gap <= result.gap_estimate <= 1e-6
 
 
+def test_a_missing_value_is_not_taken_for_a_lone_row():
+    x, y = problems.make(problems.switching, 1, 300_000, 1)
+    x[77] = np.nan
+    with pytest.raises(polytorch.InputError, match="row 77"):
+        polytorch.fit(x, y, 10)
+    assert polytorch.fit(x, y, 10, missing="drop").converged
+
+
 def test_a_curve_that_loses_a_power_to_its_scaling_has_not_converged():
     x, y = problems.make(problems.marked, 1, 20_000, 1)
     model = polytorch.Polynomial(1, 10).fit_scaling(x[2_001:], y[2_001:])

@@ -23,6 +23,7 @@ from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 
 STRAY_ROWS, STRAY_SHARE, STRAY_VALUES = 12_288, 1 / 64, 2**20
+STEEP_DEGREE = 5  # from here on, a row in a near tail or between clusters can spoil the scaling
 SCAN_VALUES, SCAN_ROWS = 2**19, 2**22  # to copy at once, and for a compiled loop that copies none
 # A value strays when it lies this many half-widths of the central 90% from their middle: 6.6 deviations, if
 # normal.
@@ -53,18 +54,17 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
             np.where(width > 0, width, np.where(spread > 0, spread, 1))
             for spread in (inputs.high - inputs.low, inputs.deviation)
         )
-    by_growth = len(rough) < survey.rows and (
-        degree == 1 or (degree > 1 and survey.rows >= LONG_ROWS) or (degree > 4 and at_hand)
-    )
+    partial = len(rough) < survey.rows
+    steep = partial and degree >= STEEP_DEGREE
+    by_growth = (partial and degree == 1) or (degree > 1 and survey.rows >= LONG_ROWS) or (steep and at_hand)
     box = _box_for_degree(survey, x, central, median, degree) if by_growth else _box(central, REACH)
-    steep = degree > 4 and len(rough) < survey.rows
     gapped = glimpse.clustered() if steep else []
     clustered = steep and (sortable or bool(gapped))
     plain = Coverage(sample, None, rough, median, width, unit, box, levels, at_hand, clustered=clustered)
     if gapped and not at_hand:
         plain = replace(plain, lone=_lone_rows(part, kernels, plain, glimpse.clusters(x, gapped), seed))
     stepped = (coarse or clustered) if at_hand else levels
-    if len(rough) == survey.rows or (not stepped and plain.spans(inputs.low, inputs.high)):
+    if not partial or (not stepped and plain.spans(inputs.low, inputs.high)):
         return plain
     return replace(plain, unsplit=True) if at_hand else _with_strays(part, kernels, plain, degree, seed)
 
