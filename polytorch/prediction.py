@@ -33,7 +33,7 @@ FOLDED_MEAN = 16  # a mean of up to this many deviations joins the bias, which s
 
 def predict(result: Result, x: Any, check_range: bool = True) -> Any:
     rows = x.shape[0] if isinstance(x, np.ndarray | Tensor) and x.ndim else math.inf
-    with calculating_on(rows * len(result.model.terms) * result.model.targets):
+    with calculating_on(rows * len(result.model.terms) * result.model.targets), np.errstate(all="ignore"):
         return _like(x, result, predict_batches(result, as_inputs(x, result.schema), check_range))
 
 

@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
 from functools import cache, partial
 from itertools import chain, islice
@@ -77,7 +77,7 @@ def calculating() -> Iterator[None]:
 
 def calculating_on(values: float) -> AbstractContextManager[None]:
     """`calculating`, unless the values are so few that no library would wake its threads for them."""
-    return calculating() if values > UNTHREADED_VALUES else np.errstate(all="ignore")
+    return calculating() if values > UNTHREADED_VALUES else nullcontext()
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """A sample of one input, spread over its ranks.
 
-Sums of polynomials over it are about a hundred times nearer to the true ones than those over a random sample.
+Sums of polynomials over it are far nearer to the true ones than those over a random sample.
 """
 
 from functools import lru_cache

@@ -58,7 +58,7 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
     steep = partial and degree >= STEEP_DEGREE
     by_growth = (partial and degree == 1) or (degree > 1 and survey.rows >= LONG_ROWS) or (steep and at_hand)
     box = _box_for_degree(survey, x, central, median, degree) if by_growth else _box(central, REACH)
-    gapped = glimpse.clustered() if steep else []
+    gapped = glimpse.clustered() if steep and not sortable else []
     clustered = steep and (sortable or bool(gapped))
     plain = Coverage(sample, None, rough, median, width, unit, box, levels, at_hand, clustered=clustered)
     if gapped and not at_hand:

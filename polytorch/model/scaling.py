@@ -234,20 +234,19 @@ def _equal_limits(limits: tuple[int, ...], most: int) -> Iterator[tuple[int, sli
 def _stieltjes(u: Any, root: Any, highest: int) -> Sequence[Array]:
     """The shifts, squared norms and gains, by power and input; and how far each input is from orthonormal."""
     xp, inputs = library(u), len(u)
-    # A lone input's figures are then scalars, with which NumPy takes half as long.
+    # A single input's figures are then scalars, with which NumPy is quicker.
     u, total = (u[0], dots) if inputs == 1 else (u, lambda a, b: dots(a, b)[:, None])
     values = xp.empty((highest + 1, *u.shape), dtype=u.dtype, device=u.device)  # ψ times the weight's root
-    values[0], previous, current = root, None, values[0]
-    shifts, norms = [], [total(current, current)]
-    for power in range(1, highest + 1):
-        following = values[power]
+    values[0] = root
+    shifts, norms = [], [total(values[0], values[0])]
+    for power in range(highest):
+        current, following = values[power], values[power + 1]
         shifts.append(total(xp.multiply(u, current, out=following), current) / norms[-1])
         xp.subtract(u, shifts[-1], out=following)
         following *= current
-        if previous is not None:
-            following -= previous * (norms[-1] / norms[-2])
+        if power:
+            following -= values[power - 1] * (norms[-1] / norms[-2])
         norms.append(total(following, following))
-        previous, current = current, following
     # Orthonormal ψ each have a product of 1 with their sum, which is cheaper to test than every pair.
     figures = stack(shifts + norms).reshape(-1, inputs)
     gains, by_input = 1 / xp.sqrt(figures[highest:]), values.reshape(highest + 1, inputs, -1).swapaxes(0, 1)

@@ -58,7 +58,8 @@ class Conjugate:
 
     def descend(self, start: Tensor) -> Solution:
         weights = nimble(start)
-        far = self._steered and (self._problem.robust or not self.preconditioner.close)
+        direct = self.preconditioner.exact or self.preconditioner.close
+        far = self._steered and (self._problem.robust or not direct)
         while True:
             gauge = Gauge(self._objective, self.preconditioner, self._tolerance)
             if far:

@@ -49,7 +49,7 @@ class Preconditioner:
     excerpt: Excerpt | None = None
     complete: bool = True  # false if the data may have directions that the factor lacks
     float32_error: Float32Error | None = None  # if that has been tried
-    close: bool = False  # to the true curvature, so that first steps on a sample would save no pass
+    close: bool = False  # though not exact, so near that first steps on a sample would save no pass
 
     @property
     def exact(self) -> bool:
@@ -168,7 +168,7 @@ class Preconditioning:
         slack = (
             1.01 if sample.stands_for is None else (1 + FACTOR_SLACK) * self._overstatement(factor, sample)
         )
-        return Preconditioner(factor, slack, sample, float32_error=error, close=sample.stands_for is None)
+        return Preconditioner(factor, slack, sample, float32_error=error)
 
     def _from_excerpt(self, excerpt: Excerpt) -> Preconditioner | None:
         problem = self._problem
