@@ -104,7 +104,7 @@ def why_not_check(rows: int, terms: int, device: torch.device) -> str | None:
         return f"not checked: the closed form is limited to {MAX_FACTORED_TERMS:,} terms"
     seconds = expected_seconds(rows, terms, device)
     if seconds > CHECK_SECONDS:
-        cost = f"the closed form would take about {seconds / 60:.0f} min"
+        cost = f"the closed form could take about {seconds / 60:.0f} min"
         return f"not checked: {cost}; ask with check=true or --check"
     return None
 

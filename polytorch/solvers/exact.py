@@ -12,7 +12,7 @@ from torch import Tensor
 
 from polytorch.data.passes import whole_pass
 from polytorch.errors import InputError
-from polytorch.host import as_array, nimble, to_device, to_host
+from polytorch.host import Array, as_array, nimble, to_device, to_host
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.accuracy import LEAST_GAP, Rounding, beyond_precision, gap_unit, rounding_gap
@@ -25,9 +25,10 @@ from polytorch.solvers.factor import (
     triangle,
 )
 from polytorch.solvers.huber import estimate_threshold, rests_on_few_rows
+from polytorch.solvers.moments import Moments, moments_pay
 from polytorch.solvers.problem import Problem, Solution
 from polytorch.solvers.products import gram, gram_rows
-from polytorch.threads import thread_count
+from polytorch.threads import in_parallel, thread_count
 
 Method = Literal["auto", "qr", "normal"]
 Reweighting = tuple[int, Tensor, Tensor]  # a target, its present weights and its Huber threshold
@@ -37,6 +38,7 @@ TOLERANCE = 1e-6
 ACCURATE = 2e-10  # a gap that needs no refinement
 CHEAP_REFINEMENT = 1e7  # rows · terms², below which refinement is too cheap to skip
 REWEIGHTINGS = 500
+MOMENTS_WITHIN = 1e-14  # of AᵀA, once equilibrated; long sums over the design round about as much
 NORMAL_CUTOFF = 1e-6  # singular values that the normal equations cannot tell from zero
 
 
@@ -159,7 +161,9 @@ def _by_normal_equations(
     problem: Problem, huber: Reweighting | None, any_rank: bool
 ) -> tuple[Factor, Tensor, Tensor] | None:
     size = problem.size
-    products = _products(problem, huber)
+    products = _by_moments(problem) if huber is None and moments_pay(problem) else None
+    if products is None:
+        products = _products(problem, huber)
     for chunk in _penalty(problem):
         products = products + chunk @ chunk.T
     moments = products[:size, size:]
@@ -172,6 +176,21 @@ def _by_normal_equations(
         factor = problem.spectral(values.clamp(min=0).sqrt()[:, None] * vectors.T * norms, NORMAL_CUTOFF)
     weights = to_device(factor.newton(nimble(moments)), problem.device)
     return factor, weights, (products.diagonal()[size:] - (weights * moments).sum(0)).clamp(min=0)
+
+
+def _by_moments(problem: Problem) -> Tensor | None:
+    """`_products` at a fraction of the cost, unless far tails make the moments cancel."""
+    size, targets = problem.size, problem.targets
+    design = Moments(problem.basis).gram(_moments(problem).numpy())
+    products = problem.zeros(size + targets, size + targets)
+    products[:size, :size] = torch.from_numpy(problem.contract(problem.contract(design).T))
+    # One pass over the design itself gives the targets' products, and tests the rest on random weights.
+    norms = products.diagonal()[:size].sqrt()
+    probe = torch.from_numpy(np.random.default_rng(0).standard_normal(size)) / norms
+    edge = _products_with(problem, probe)
+    products[:, size:], products[size:] = edge[:, 1:], edge[:, 1:].T
+    error = (products[:size, :size] @ probe - edge[:size, 0]) / norms
+    return products if error.square().mean().sqrt() <= MOMENTS_WITHIN else None
 
 
 def _by_qr(problem: Problem, huber: Reweighting | None) -> tuple[Factor, Tensor, Tensor]:
@@ -189,6 +208,26 @@ def _products(problem: Problem, huber: Reweighting | None) -> Tensor:
     return problem.data.workers.sum(
         gram(_batches(problem, gram_rows), design, width, torch.float64, problem.device)
     )
+
+
+@whole_pass
+def _moments(problem: Problem) -> Tensor:
+    moments = Moments(problem.basis)
+    own = moments.sum(problem.data.batches("closed form", moments.chunk_rows))
+    return problem.data.workers.sum(torch.from_numpy(own))
+
+
+@whole_pass
+def _products_with(problem: Problem, weights: Tensor) -> Tensor:
+    """Those of the design and the targets with these weights' predictions, and then with the targets."""
+
+    def of_chunk(rows: Rows) -> Array:
+        chunk = _augmented(problem, None, rows).numpy()
+        return chunk @ np.vstack([weights.numpy() @ chunk[: problem.size], chunk[problem.size :]]).T
+
+    total = np.zeros((problem.size + problem.targets, 1 + problem.targets))
+    batches = problem.data.batches("closed form", problem.basis.chunk_rows())
+    return problem.data.workers.sum(torch.from_numpy(sum(in_parallel(of_chunk, batches), total)))
 
 
 @whole_pass
