@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -66,6 +67,8 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             self.n_features_in_ = X.shape[1]  # all that validation would do, in a tenth of a small fit's time
         else:
             X, y = self._inputs(X, y, reset=True), as_frame(y) or self._array(y, "y")
+        if isinstance(sample_weight, Real):
+            sample_weight = np.full(y.rows if isinstance(y, Frame) else len(y), sample_weight)
         settings = {name: getattr(self, name) for name in self.__dataclass_fields__}
         try:
             self.result_ = fit(X, y, sample_weight=sample_weight, **settings)

@@ -209,6 +209,16 @@ def test_a_state_of_other_terms_is_refused_and_changes_nothing():
     assert torch.equal(model(x), before)
 
 
+def test_a_curve_takes_single_values_under_function_transforms():
+    x = torch.linspace(0, 1, 50, dtype=torch.float64)
+    model = polytorch.fit(x, x**2, degree=2).model
+    with torch.inference_mode():
+        model.to("cpu")
+    assert_close(torch.func.vmap(torch.func.grad(model))(x), 2 * x)
+    assert_close(torch.autograd.functional.jacobian(model, x[7]), 2 * x[7])
+    assert_close(model(x[7]), x[7] ** 2)
+
+
 def test_a_state_loads_in_inference_mode_and_onto_the_meta_device(data, trained):
     x = data[0].clone().requires_grad_()
     with torch.device("meta"):

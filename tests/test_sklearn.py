@@ -144,3 +144,9 @@ def test_records_are_matched_by_name(form):
         assert estimator.predict(form(frame[["b", "a"]])) == pytest.approx(X[:, 0] - X[:, 1])
         with pytest.raises(ValueError, match="no column 'b'"):
             estimator.predict(form(frame.rename(columns={"b": "c"})))
+
+
+def test_one_number_weighs_every_row():
+    x = np.linspace(0, 1, 9)[:, None]
+    model = PolynomialRegressor(degree=1).fit(x, 1 + 2 * x[:, 0], sample_weight=2.0)
+    assert [model.intercept_, *model.coef_] == pytest.approx([1, 2])

@@ -113,16 +113,16 @@ class Polynomial(nn.Module):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
-        """(..., inputs), or (rows,) for one input, to (..., targets). Floating inputs keep their dtype."""
+        """(..., inputs) to (..., targets); one input may be (rows,) or (). Floats keep their dtype."""
         try:
             axes = x.dim()
         except AttributeError:
             raise InputError(
                 f"the module takes a tensor, not {type(x).__name__}; convert it, or use result.predict(x)"
             ) from None
-        if axes == 1 and self.inputs == 1:
-            x = x[:, None]
-        if axes == 0 or x.shape[-1] != self.inputs:
+        if axes <= 1 and self.inputs == 1:
+            x = x[..., None]
+        elif axes == 0 or x.shape[-1] != self.inputs:
             raise InputError(f"the model has {self.inputs} inputs, but x has shape {tuple(x.shape)}")
         rows, scales, weight = x if x.dim() == 2 else x.reshape(-1, self.inputs), self.scales, self.weight
         if are_plain_values(rows, (weight, self.bias), scales):
@@ -203,7 +203,8 @@ class Polynomial(nn.Module):
         for name, values in exact.items():
             if (moved := getattr(self, name)).dtype != torch.float64:
                 setattr(self, name, values.to(moved.device))
-        self._take_terms(self.terms)
+        with torch.inference_mode(False):
+            self._take_terms(self.terms)
         return self
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
