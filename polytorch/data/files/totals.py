@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ STATISTIC = re.compile(
 SUMMARY_ROWS = 4
 UNKNOWN_LABELS = 4  # that may stand within a block of statistics
 FEWEST_SUMMED = 4  # 1, 2, 3 is more likely a sequence than a sum
+MANY_SUMMED = 8  # values of like size and sign, whose sum is evidence whatever the other columns hold
 SUM_WITHIN, MEAN_WITHIN = 1e-3, 1e-2  # for cells that were rounded when they were saved
 
 Samples = Sequence[Sequence[str]]  # some cells of each column
@@ -101,58 +103,75 @@ def is_sum(values: np.ndarray, sums: np.ndarray) -> np.ndarray:
 
 
 class RunningTotals:
-    """The sum of each column, with the first row and the last that holds a number."""
+    """Each column's sum and sum of squares, with the first row and the last few that hold a number."""
 
     def __init__(self, width: int) -> None:
-        self.rows, self.sums = 0, np.zeros(width)
+        self.rows, self.sums = 0, np.zeros((2, width))
         self.first: Row | None = None
-        self.last: Row | None = None
+        self.last: list[Row] = []
 
     def add(self, matrix: np.ndarray, lines: Sequence[int]) -> None:
-        with np.errstate(all="ignore"):
-            sums = np.einsum("ij->j", matrix)
-            self.sums += np.einsum("ij->j", np.nan_to_num(matrix)) if np.isnan(sums).any() else sums
+        self.sums += _power_sums(matrix)
         if len(matrix) and self.first is None:
             self.first = Row(0, lines[0], *matrix[[0, 1 % len(matrix)]])
-        tail = range(len(matrix))[-TAIL_LINES:]
-        if (at := next((at for at in reversed(tail) if not np.isnan(matrix[at]).all()), None)) is not None:
-            self.last = Row(self.rows + at, lines[at], *matrix[[at, at - 1]])
+        tail = reversed(range(len(matrix))[-TAIL_LINES:])
+        latest = sorted(islice((at for at in tail if not np.isnan(matrix[at]).all()), SUMMARY_ROWS))
+        rows = (Row(self.rows + at, lines[at], *matrix[[at, at - 1]]) for at in latest)
+        self.last = [*self.last, *rows][-SUMMARY_ROWS:]
         self.rows += len(matrix)
 
 
 @np.errstate(all="ignore")
-def _sums_up(row: Row, parts: Sequence[RunningTotals], other_rows: int) -> bool:
-    """Some columns may have their means instead."""
-    others = sum(part.sums for part in parts) - row.values
-    doubled = np.isclose(row.values, 2 * row.beside, rtol=0.1, atol=0)  # such a series ends near its sum
-    summed = is_sum(row.values, others)
-    fitting = summed | np.isclose(row.values, others / other_rows, rtol=MEAN_WITHIN, atol=0)
-    return bool((summed & ~doubled).any() and (fitting & np.isfinite(row.values) & (row.values != 0)).all())
+def _power_sums(matrix: np.ndarray) -> np.ndarray:
+    if np.isnan(sums := np.einsum("ij->j", matrix)).any():
+        sums = np.einsum("ij->j", matrix := np.nan_to_num(matrix))
+    return np.array([sums, np.einsum("ij,ij->j", matrix, matrix)])
+
+
+@np.errstate(all="ignore")
+def _sum_up(block: Sequence[Row], parts: Sequence[RunningTotals], other_rows: int) -> bool:
+    """Whether these rows hold the sums and means of the others, or one sum that is too large for chance."""
+    values = np.array([row.values for row in block])
+    sums, squares = sum(part.sums for part in parts) - _power_sums(values)
+    summed = is_sum(values, sums) & np.isfinite(values).all(1, keepdims=True)
+    doubled = np.isclose(values, 2 * block[0].beside, rtol=0.1, atol=0)  # such a series ends near its sum
+    fitting = summed | np.isclose(values, sums / other_rows, rtol=MEAN_WITHIN, atol=0)
+    throughout = (summed & ~doubled).any() and (fitting & (values != 0)).all()
+    return bool(throughout or (summed & (sums**2 > MANY_SUMMED * abs(squares))).any())
+
+
+def _closing_totals(parts: Sequence[RunningTotals]) -> Row | None:
+    """The first of the rows at the end that sum up those above."""
+    starts = accumulate((part.rows for part in parts), initial=0)
+    last = [
+        row._replace(position=start + row.position)
+        for start, part in zip(starts, parts, strict=False)
+        for row in part.last
+    ]
+    for size in range(1, min(len(last), SUMMARY_ROWS) + 1):
+        if (row := last[-size]).position >= FEWEST_SUMMED and _sum_up(last[-size:], parts, row.position):
+            return row
+    return None
 
 
 def refuse_summed_last(matrix: np.ndarray, locate: Callable[[int], str]) -> None:
     """For a whole table that has no lines to leave out."""
     totals = RunningTotals(matrix.shape[1])
     totals.add(matrix, range(len(matrix)))
-    if (last := totals.last) and last.position >= FEWEST_SUMMED and _sums_up(last, [totals], last.position):
+    if row := _closing_totals([totals]):
         raise InputError(
-            f"{locate(last.position)} looks like a row of totals; "
+            f"{locate(row.position)} looks like a row of totals; "
             "delete it, or set `totals` to false to fit it"
         )
 
 
 def refuse_summed_totals(parts: Sequence[RunningTotals], footer: int | None, label: str) -> None:
-    """Notices a first or last row that sums up the others. Each worker brings one part."""
-    rows, end, last = 0, 0, None
-    for part in parts:
-        if part.last is not None:
-            end, last = rows + part.last.position, part.last
-        rows += part.rows
-    if last is None or end < FEWEST_SUMMED:
-        return
-    if footer is None and _sums_up(last, parts, end):
-        raise _at_the_bottom(last.line, label, rows - end)
-    if _sums_up(first := next(part.first for part in parts if part.first), parts, end):
+    """Notices rows at either end that sum up the others. Each worker brings one part."""
+    rows = sum(part.rows for part in parts)
+    if footer is None and (row := _closing_totals(parts)):
+        raise _at_the_bottom(row.line, label, rows - row.position)
+    first = next((part.first for part in parts if part.first), None)
+    if first and rows > FEWEST_SUMMED and _sum_up([first], parts, rows - 1):
         raise _at_the_top(first.line, label)
 
 
