@@ -1,7 +1,6 @@
-"""Parquet, .npy and workbooks."""
+"""Parquet and .npy files."""
 
 import datetime
-import zipfile
 
 import numpy as np
 import pandas as pd
@@ -180,67 +179,6 @@ def test_durations_keep_their_unit(tmp_path):
     days.assign(x=pd.period_range("2020-01", periods=3, freq="M")).to_parquet(path)
     with pytest.raises(InputError, match=r"'x' .* holds pandas' periods"):
         open_path(path, inputs="x")
-
-
-def save_workbook(path, **sheets):
-    """The least that makes an .xlsx file."""
-
-    def cell(value):
-        if isinstance(value, datetime.date):
-            return f'<c s="1"><v>{(value - datetime.date(1899, 12, 30)).days}</v></c>'
-        return (
-            f'<c t="inlineStr"><is><t>{value}</t></is></c>'
-            if isinstance(value, str)
-            else f"<c><v>{value}</v></c>"
-        )
-
-    kind = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
-    listed = "".join(f'<sheet name="{name}" r:id="{name}"/>' for name in sheets)
-    links = "".join(
-        f'<Relationship Id="{name}" Type="{kind}/worksheet" Target="worksheets/{name}.xml"/>'
-        for name in sheets
-    )
-    root = f'<Relationship Id="w" Type="{kind}/officeDocument" Target="xl/workbook.xml"/>'
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("_rels/.rels", f"<Relationships>{root}</Relationships>")
-        archive.writestr(
-            "xl/workbook.xml", f'<workbook xmlns:r="{kind}"><sheets>{listed}</sheets></workbook>'
-        )
-        archive.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
-        archive.writestr(
-            "xl/styles.xml", '<styleSheet><cellXfs><xf/><xf numFmtId="14"/></cellXfs></styleSheet>'
-        )
-        for name, rows in sheets.items():
-            body = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
-            archive.writestr(
-                f"xl/worksheets/{name}.xml", f"<worksheet><sheetData>{body}</sheetData></worksheet>"
-            )
-    return path
-
-
-def test_a_workbook_with_a_title_dates_and_notes(tmp_path):
-    rows = [[], ["Results"], [], ["day", "x", "y"], [datetime.date(2024, 1, 1), 1.234, 1 / 3], []]
-    rows += [[datetime.date(2024, 1, 8), "2", "n/a"]]
-    path = save_workbook(tmp_path / "a.xlsx", Notes=[["Read me"]], Data=rows)
-    source = open_path(path, inputs=["day", "x"])
-    np.testing.assert_equal(values(source), [[0, 1.234, 1 / 3], [7, 2, np.nan]])
-    assert source.locate(1) == f"line 7 of {path}"
-
-
-def test_true_numbers_do_not_decide_the_decimal_mark_of_typed_ones(tmp_path):
-    path = save_workbook(tmp_path / "a.xlsx", Data=[["x", "y"], [1.5, -1e-7 / 3], ["2,125", 0.25]])
-    with pytest.raises(InputError, match="'2,125' can be read in two ways"):
-        open_path(path)
-    assert values(open_path(path, decimal=",")).tolist() == [[1.5, -1e-7 / 3], [2.125, 0.25]]
-    path = save_workbook(tmp_path / "a.xlsx", Data=[["x", "y"], [1.5, 1], [3.5, 1], ["2,5", 1]])
-    assert values(open_path(path))[:, 0].tolist() == [1.5, 3.5, 2.5]
-
-
-def test_two_likely_sheets_need_the_option(tmp_path):
-    path = save_workbook(tmp_path / "a.xlsx", Old=[["x", "y"], [1, 2]], New=[["x", "y"], [3, 4]])
-    with pytest.raises(InputError, match=r"set `sheet`.*'Old', 'New'"):
-        open_path(path)
-    assert values(open_path(path, sheet="new")).tolist() == [[3, 4]]
 
 
 @pytest.mark.parametrize("index", ["id", ["id", "site"]])

@@ -57,6 +57,9 @@ def test_one_column_of_decimal_commas_without_a_name(save):
         ("Company total,1,650\n", 1),
         ("Toplam,6.5,650\n", 1),
         ("Toplam,78.01,650.2\n", 1),
+        (",78,650\n,6.5,54.17\n", 2),
+        (",6.5,54.17\n,78,650\n", 2),
+        ("All stores,78,8.33\n", 1),
         ("Max,12,144\nMin,1,1\nStd dev,3.6,48\n", 3),
         ("Mean,6.5,54\nSD,3.6,48\nMin,1,1\nMax,12,144\nN,12,12\n", 5),
         ("Mean,6.5,54\nSD,3.6,48\nQ1,3,9\nMin,1,1\nMax,12,144\nSkew,0,0.6\n", 6),
@@ -210,11 +213,19 @@ def test_one_column_cannot_stand_for_two_whose_names_differ_in_case(save):
         as_inputs(pd.DataFrame({"t": [0.5]}), schema)
 
 
+def test_a_default_input_may_not_take_most_of_the_rows(save):
+    path = save("n,x,y,,value\n" + SQUARES.replace("\n", ",,\n").replace(",,\n", ",,0.5\n", 3))
+    with pytest.raises(InputError, match=r"'value' .*blank in most rows.*`inputs`"):
+        open_path(path)
+    assert values(open_path(path, inputs="x")).tolist() == ROWS
+    assert open_path(path, inputs=["x", "value"]).span == 12
+
+
 def test_unused_columns_are_named(save, tmp_path):
     path = save(",date,x,age,y\n0,2024-01-01,1,3 months,2\n1,2024-01-02,2,4 months,5\n2,2024-01-03,4,-,6\n")
     result = polytorch.load(polytorch.fit(open_path(path), degree=1).save(tmp_path / "model"))
-    assert result.schema.unused == ("date", "age")
-    assert "\nunused 'date', 'age'" in str(result)
+    assert result.schema.unused == ("0", "date", "age")
+    assert "\nunused '0', 'date', 'age'" in str(result)
     assert open_path(path, inputs="x").schema.unused == ()
 
 

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from torch import Tensor
 
 from polytorch import prediction
+from polytorch.data.columns import fold
 from polytorch.data.files import open_inputs
 from polytorch.data.settings import ReadSettings
 from polytorch.data.source import Source
@@ -23,10 +24,13 @@ WRITTEN_ROWS = 65_536
 
 
 def open_rows(result: Result, file: str, flags: dict[str, Any], as_trained: bool, weighted: bool) -> Source:
-    """The run's reading options hold for its own file. In another, `skip` or `footer` could lose rows."""
+    """The run's reading options hold for its own table. In another, `skip` or `footer` could lose rows."""
     if result.run is not None and (result.run / CONFIG_FILE).is_file():
         data, kept = load_config(result.run / CONFIG_FILE).data, set(ReadSettings.model_fields)
         same = data.path and Path(data.path).resolve() == Path(file).resolve()
+        if same and (sheet := result.schema.sheet) is not None:
+            flags = {"sheet": sheet} | flags
+            same = fold(flags["sheet"]) == fold(sheet)
         if same and not as_trained and Path(file).is_file() and written_since(result.run, file):
             kept.remove("footer")  # rows may have been added since
             if data.skip and "skip" not in flags:

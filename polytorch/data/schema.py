@@ -38,6 +38,7 @@ class Schema:
     missing_values: tuple[str, ...] = ()  # the training file's extra markers, which hold for new files too
     unused: tuple[str, ...] = ()  # the training file's columns that the default inputs passed over
     weight: Column | None = None  # of a weighted fit, on which the interval for a new row depends
+    sheet: str | None = None  # that the rows came from, if the training file was a workbook
 
 
 @cache

@@ -38,8 +38,10 @@ def describe(result: Result) -> str:
         )
     if result.changed:
         facts = {"model": facts["model"], "fit": "the model has changed since, so its figures do not hold"}
+    if result.schema.sheet is not None:
+        facts["sheet"] = repr(result.schema.sheet)
     if result.schema.unused:
-        facts["unused"] = f"{listed(result.schema.unused)} (by default, `inputs` are numbers, and no index)"
+        facts["unused"] = f"{listed(result.schema.unused)} (by default, `inputs` are numbers with a name)"
     if result.run is not None:
         facts["run"] = str(result.run)
     equation, notes = result.readable, list(result.notes)

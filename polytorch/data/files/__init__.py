@@ -96,10 +96,11 @@ def _open_table(
             elif suffix == ".npy":
                 table = NpyTable(path, reading)
             elif suffix in WORKBOOKS:
-                sheet = open_sheet(path, reading, wanted)
+                name, sheet = open_sheet(path, reading, wanted)
                 table = TextTable(
                     str(path), sheet, reading.model_copy(update={"separator": ","}), wanted, workers
                 )
+                table.sheet = name
             else:
                 stream = open_files.enter_context(open_text(path, reading.encoding))
                 table = TextTable(str(path), stream, reading, wanted, workers)

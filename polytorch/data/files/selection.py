@@ -28,6 +28,12 @@ def select_for_training(table: Table, settings: DataSettings) -> Selection:
     names = _names(
         table, positions, [*numbered("x", len(inputs)), *numbered("y", len(targets)), Column("weight")]
     )
+    for name, position in () if settings.inputs else zip(names, inputs, strict=False):
+        if table.mostly_blank(position, beside=targets[0]):
+            raise InputError(
+                f"column {name!r} of {table.label} is blank in most rows, which would be left out; "
+                "fill it in if its cells are merged, or list the columns to use in `inputs`"
+            )
     columns = []
     for name, position in zip(names, positions, strict=True):
         dated = table.kind(position) in ("date", "time")
@@ -58,6 +64,7 @@ def select_for_training(table: Table, settings: DataSettings) -> Selection:
         missing_values=settings.missing_values,
         unused=_worth_naming(table, unused),
         weight=columns[fitted] if weight else None,
+        sheet=table.sheet,
     )
     _refuse_joined_markers(settings.missing_values, columns)
     missing = [_missing_numbers(settings.missing_values, column) for column in columns]
@@ -118,10 +125,9 @@ def _refuse_joined_markers(markers: Sequence[str], columns: Sequence[Column]) ->
 
 
 def _worth_naming(table: Table, unused: Sequence[int]) -> tuple[str, ...]:
-    """The names of these columns, or else their positions, without padding and a saved index."""
-    if table.names is None:
-        return tuple(str(each) for each in unused if not table.starts_empty(each))
-    return tuple(table.names[each] for each in unused if table.names[each] not in ROW_LABELS)
+    """The names of these columns, or else their positions, without padding."""
+    named = ((each, table.names[each] if table.names else "") for each in unused)
+    return tuple(name or str(each) for each, name in named if name or not table.starts_empty(each))
 
 
 def _position(table: Table, name: str) -> int:

@@ -42,6 +42,7 @@ class Table(ABC):
     width: int
     names: Sequence[str] | None
     index: Sequence[int] = ()  # the columns that pandas would read as its index
+    sheet: str | None = None  # of a workbook
     unstored_index = ""  # the name of an index that pandas saved as a range, with no column
 
     @abstractmethod
@@ -50,6 +51,10 @@ class Table(ABC):
 
     def starts_empty(self, position: int) -> bool:
         """Whether `kind` had no values to judge by."""
+        return False
+
+    def mostly_blank(self, position: int, beside: int) -> bool:
+        """Whether, at the top, a column has under half as many cells as another."""
         return False
 
     @abstractmethod

@@ -52,6 +52,7 @@ class TextTable(Table):
         self.head, self.first_row = "".join(body), rows[0] if rows else None
         rows = rows[: len(rows) - (reading.footer or 0)]
         samples = [[cells[each] for _, cells in rows if each < len(cells)] for each in range(self.width)]
+        self.filled = [len(sample) - sample.count("") for sample in samples]
         self.speller = Speller(connect(threads=1), samples, reading, layout.separator)
 
     def kind(self, position: int) -> Kind | None:
@@ -59,6 +60,9 @@ class TextTable(Table):
 
     def starts_empty(self, position: int) -> bool:
         return not self.speller.samples[position]
+
+    def mostly_blank(self, position: int, beside: int) -> bool:
+        return 2 * self.filled[position] < self.filled[beside]
 
     def sample(self, position: int) -> np.ndarray:
         return self.speller.sample(position)

@@ -3,26 +3,30 @@
 import csv
 import datetime
 import io
+import re
 from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineError, CalamineWorkbook, MergedCellsNotSupported, SheetVisibleEnum
 
 from polytorch.data.columns import fold
-from polytorch.data.files.cells import as_number
+from polytorch.data.files.cells import as_number, is_value
 from polytorch.data.files.layout import EXAMINED_ROWS
 from polytorch.data.settings import ReadSettings
 from polytorch.errors import InputError
 
+LONG_DURATION = re.compile(r"(-?)PT(\d+)H(\d\d)M([\d.]+)S")  # as .ods has those that are no time of day
 
-def open_sheet(path: Path, reading: ReadSettings, wanted: Sequence[str]) -> io.StringIO:
-    """The sheet that holds the table, as comma-separated text with one line for each of its rows."""
+
+def open_sheet(path: Path, reading: ReadSettings, wanted: Sequence[str]) -> tuple[str, io.StringIO]:
+    """The name of the sheet that holds the table, and its rows as lines of comma-separated text."""
     try:
         with path.open("rb") as file:
             workbook = CalamineWorkbook.from_filelike(file)
-        sheet = _cells(workbook, _choose(workbook, path, reading.sheet, wanted))
+        name = _choose(workbook, path, reading.sheet, wanted)
+        sheet = _cells(workbook, name)
     except CalamineError as error:
         raise InputError(f"{path} is not a readable workbook: {error}") from None
     text = io.StringIO()
@@ -32,20 +36,19 @@ def open_sheet(path: Path, reading: ReadSettings, wanted: Sequence[str]) -> io.S
     rows = ([_text(cell, unmarked) for cell in row] for row in sheet)
     csv.writer(text, lineterminator="\n").writerows(rows)
     text.seek(0)
-    return text
+    return name, text
 
 
 def _choose(workbook: CalamineWorkbook, path: Path, chosen: str | None, wanted: Sequence[str]) -> str:
-    """The sheet that was asked for, or the only one with anything in it, or the only one with these names."""
-    names = workbook.sheet_names
+    """The sheet that was asked for, or the only visible one with anything in it, these names and values."""
+    names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
     if chosen is not None:
-        found = [name for name in names if fold(name) == fold(chosen)]
+        found = [name for name in workbook.sheet_names if fold(name) == fold(chosen)]
     elif len(found := names) > 1:
-        tops = {name: _cells(workbook, name, EXAMINED_ROWS) for name in names}
-        cells = {
-            name: {fold(_text(cell)) for row in top for cell in row} for name, top in tops.items() if top
-        }
-        found = [name for name in cells if cells[name] >= set(map(fold, wanted))] or list(cells)
+        tops = {name: _top_cells(workbook, name) for name in names}
+        found = [name for name in names if tops[name]]
+        found = [name for name in found if set(map(fold, tops[name])) >= set(map(fold, wanted))] or found
+        found = [name for name in found if any(map(is_value, tops[name]))] or found
     if len(found) != 1:
         raise InputError(
             f"set `sheet` to the sheet of {path} that holds the table: {', '.join(map(repr, names))}"
@@ -53,9 +56,23 @@ def _choose(workbook: CalamineWorkbook, path: Path, chosen: str | None, wanted: 
     return found[0]
 
 
-def _cells(workbook: CalamineWorkbook, name: str, rows: int | None = None) -> list[list[Any]]:
+def _top_cells(workbook: CalamineWorkbook, name: str) -> set[str]:
     sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)
-    return sheet.to_python(skip_empty_area=False, nrows=rows)
+    return {_text(cell) for row in sheet.to_python(nrows=EXAMINED_ROWS) for cell in row}
+
+
+def _cells(workbook: CalamineWorkbook, name: str) -> list[list[Any]]:
+    """A cell that is merged over several rows belongs to each of them."""
+    try:
+        sheet = workbook.get_sheet_by_name(name, load_merged_cells=True)
+        merged = sheet.merged_cell_ranges
+    except MergedCellsNotSupported:  # in .ods
+        sheet, merged = workbook.get_sheet_by_name(name, load_merged_cells=False), []
+    rows = sheet.to_python(skip_empty_area=False)
+    for (top, left), (bottom, _) in merged:
+        for row in rows[top + 1 : bottom + 1]:
+            row[left : left + 1] = rows[top][left : left + 1]
+    return rows
 
 
 def _text(cell: Any, unmarked: bool = False) -> str:
@@ -67,9 +84,11 @@ def _text(cell: Any, unmarked: bool = False) -> str:
             return f"{'-' * sign}{''.join(map(str, figures))}e{exponent}"
         # A fourth decimal keeps 1.234 from being taken for a thousand and more.
         return digits + "0" * (digits[-4:-3] == "." and "e" not in digits)
-    if isinstance(cell, datetime.timedelta) and cell.days > 0:
-        hours, rest = divmod(cell, datetime.timedelta(hours=1))
-        return str(hours) + str(rest)[1:]
+    if isinstance(cell, datetime.timedelta):
+        hours, rest = divmod(abs(cell), datetime.timedelta(hours=1))
+        return "-" * (cell.days < 0) + str(hours) + str(rest)[1:]
+    if isinstance(cell, str) and (duration := LONG_DURATION.fullmatch(cell)):
+        return duration.expand(r"\1\2:\3:\4")
     if isinstance(cell, datetime.date | datetime.time):
         return cell.isoformat()
     return " ".join(str(cell).split())
