@@ -1,16 +1,15 @@
 """Where the table is in a text file: its separator, its header and its first row."""
 
 import csv
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 from polytorch.data.columns import fold
-from polytorch.data.files.cells import MARKERS, is_amount, is_number, is_value, markers
+from polytorch.data.files.cells import MARKERS, is_number, is_value, markers
+from polytorch.data.files.header import commented_header, divide, starts_with_numbered_header
 from polytorch.data.files.records import SPACE, Record, is_comment, resembles_row, split
 from polytorch.data.files.table import given_names
 from polytorch.data.settings import ReadSettings
@@ -19,12 +18,6 @@ from polytorch.errors import InputError
 SEPARATORS = ("\t", ";", "|", ",", SPACE)
 EXAMINED_ROWS = 300
 EXAMINED_CELLS = 20  # of each row
-YEARS = range(1800, 2201)
-UNIT = re.compile(
-    r"[(\[].*[)\]]|[-=_]{3,}|.*[°%^²³$€£¥].*|\w+/[\w/]+|deg(rees?)? ?[CFK]?"
-    r"|[pnuµμmcdhkMG]?(m|g|s|[lL]|A|V|W|Wh|J|N|Pa|Hz|bar|mol|B|Ω)[23]?|[CFKht]|ft|in|lbs?|mph|rpm|psi|pp[mb]|USD|EUR"
-    r"|(?i:sec|second|min|minute|hr|hour|day|week|month|yr|year|(milli|centi|kilo)?(met(re|er)|gram))s?"
-)
 
 
 @dataclass(frozen=True)
@@ -55,15 +48,6 @@ class Merit(NamedTuple):
     explicit: bool  # spaces also occur within cells, so they rank last
 
 
-class Tally(NamedTuple):
-    """What a row holds in the columns where the data have values."""
-
-    values: int
-    markers: int  # of missing values, other than empty cells
-    words: int
-    amounts: int  # those of the words that are like <1 or $5
-
-
 def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted: Sequence[str]) -> Layout:
     """The layout of a file that starts with `lines`."""
     skip = reading.skip or 0
@@ -83,11 +67,11 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
 
     absent = markers(reading)
     valued = _valued_columns([row for row in rows if len(row.cells) == fields], absent)
-    header, body = _divide(rows, valued, absent, sought, reading, label)
+    header, body = divide(rows, valued, absent, sought, reading, label)
     first_line = body[0].line if body else top[-1].line + 1
     if header is None and reading.header is None:
-        header = _commented_header(lines, first_line, separator, fields)
-        if header is None and _starts_with_numbered_header(body):
+        header = commented_header(lines, first_line, separator, fields)
+        if header is None and starts_with_numbered_header(body):
             raise InputError(
                 f"line {first_line} of {label} may be a header or a row; set `header` to true or false"
             )
@@ -193,96 +177,3 @@ def _valued_columns(rows: Sequence[Record], absent: Sequence[str]) -> list[int]:
         if present and 2 * sum(map(is_value, present)) >= len(present):
             valued.append(position)
     return valued
-
-
-def _divide(
-    rows: Sequence[Record],
-    valued: Sequence[int],
-    absent: Sequence[str],
-    sought: set[str],
-    reading: ReadSettings,
-    label: str,
-) -> tuple[Record | None, Sequence[Record]]:
-    """The header, if there is one, and the rows of data. What lies above both is a title."""
-
-    def tally(row: Record) -> Tally:
-        cells = [row.cells[each] for each in valued if each < len(row.cells) and row.cells[each]]
-        values = sum(map(is_value, cells))
-        words = [cell for cell in cells if not is_value(cell) and cell.lower() not in absent]
-        amounts = sum(is_amount(word) and not word.startswith("1/") for word in words)  # 1/s is a unit
-        return Tally(values, len(cells) - values - len(words), len(words), amounts)
-
-    def is_data(at: int) -> bool:
-        return not valued or (tallies[at].values > tallies[at].words and len(rows[at].cells) > valued[-1])
-
-    def likeness_to_header(at: int) -> tuple[int, ...]:
-        """The most words, then the fewest amounts and units in brackets, then the nearest to the data."""
-        return tallies[at].words, -tallies[at].amounts, -"".join(rows[at].cells).count("("), at
-
-    header, tallies = reading.header, list(map(tally, rows))
-    naming = [at for at, row in enumerate(rows) if sought and sought <= set(map(fold, row.cells))]
-    start = naming[0] + 1 if naming and header is not False else 0
-    first = next(filter(is_data, range(start, len(rows))), len(rows))
-    wordy = [
-        at
-        for at, each in enumerate(tallies[:first])
-        if each.words and not each.values and rows[at].filled >= min(len(valued), 2)
-    ]
-    headless = [
-        rows[at] for at, each in enumerate(tallies) if at >= first or each.values or each.markers > each.words
-    ]
-    if header is False:
-        return None, headless
-    if naming:
-        chosen = max(at for at in naming if at < first)
-    elif header and _starts_with_numbered_header(rows[first:]):
-        chosen = first
-    elif wordy:
-        chosen = max(wordy, key=likeness_to_header)
-    elif header or not (valued or all(cell.lower() in absent for cell in rows[0].cells)):
-        chosen = max(first - 1, 0)
-    else:
-        return None, headless
-    below = tallies[chosen + 1] if chosen + 1 < len(rows) else Tally(0, 0, 0, 0)
-    has_units = reading.units
-    if has_units is None:
-        has_units = below.words >= 2 and not below.values and not below.amounts
-        if has_units and not any(
-            UNIT.fullmatch(cell) for cell in rows[chosen + 1].cells if cell.lower() not in absent
-        ):
-            raise InputError(
-                f"line {rows[chosen + 1].line} of {label} has only words, which may be units or a row; "
-                "set `units` to true to leave it out, or to false to read it"
-            )
-    return rows[chosen], rows[chosen + 1 + has_units :]
-
-
-def _starts_with_numbered_header(rows: Sequence[Record]) -> bool:
-    """Names may be numbers: the 0,1,2 that pandas writes, or a series such as years that no row continues."""
-    if len(rows) < 2:
-        return False
-    cells = rows[0].cells
-    if cells == ["0"]:
-        return not any(cell.lstrip("-").isdigit() for row in rows[1:] for cell in row.cells)
-    names = cells if cells[0] else cells[1:]  # a saved index has no name
-    return names == list(map(str, range(len(names)))) or (_is_series(rows[0]) and not _is_series(rows[1]))
-
-
-def _is_series(row: Record) -> bool:
-    """Whether the row's numbers are rising years, or follow a label in even steps."""
-    numbers = list(filter(is_number, row.cells))
-    if len(numbers) < 2 or not all(cell.isdecimal() and len(cell) < 10 for cell in numbers):
-        return False
-    steps = [int(later) - int(earlier) for earlier, later in pairwise(numbers)]
-    years = all(int(cell) in YEARS for cell in numbers) and max(steps) <= 10
-    even = len(steps) > 1 and len(set(steps)) == 1 and not is_value(row.cells[0])
-    return min(steps) > 0 and (years or even)
-
-
-def _commented_header(lines: Sequence[str], first_line: int, separator: str, fields: int) -> Record | None:
-    """Names in a comment just above the rows, as NumPy's `savetxt` writes them."""
-    if first_line > 1 and (line := lines[first_line - 2]).startswith("#"):
-        record = next(split([line.lstrip("# ")], separator, first_line - 1), None)
-        if record and record.filled == fields and not any(map(is_value, record.cells)):
-            return record
-    return None
