@@ -237,6 +237,17 @@ def test_only_errors_on_the_same_targets_and_rows_are_ranked(sweep, stars):
     assert ("lowest" in text, "same targets" in text) == (stars > 0, stars > 1)
 
 
+def test_an_override_of_a_whole_section_counts():
+    config = {"data": DATA, "sweep": {"model.degree": [4, 5, 6]}}
+    for override, degrees in ("sweep={model.degree: [1, 2]}", [1, 2]), ("model={degree: 3}", [3]):
+        assert [each.config.model.degree for each in load_sweep(config, [override]).trials] == degrees
+
+
+def test_a_sweep_that_changes_nothing_says_so():
+    with pytest.warns(polytorch.PolytorchWarning, match="train.batch_size changes nothing"):
+        load_sweep({"data": DATA, "sweep": {"train.batch_size": [4, 16]}})
+
+
 def test_an_override_pins_a_key_that_is_swept_in_a_group():
     sweep = {"train": [{"optimizer": "sgd", "epochs": 2}, {"optimizer": "adam", "epochs": 3}]}
     trials = load_sweep({"data": {"synthetic": {}}, "sweep": sweep}, ["train.epochs=50"]).trials

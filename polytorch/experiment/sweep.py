@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from polytorch.errors import InputError
+from polytorch.errors import InputError, warn
 from polytorch.experiment.config import Config, ConfigSource, absolute, changed, find_data, read_values
 from polytorch.experiment.documents import flattened, parse_override
 from polytorch.experiment.folders import home_of
@@ -22,6 +22,7 @@ MAX_TRIALS = 1_000
 DESCENT, CLOSED_FORM = "descent", "closed-form"
 # The settings that change the path of descent, but not the optimum.
 PATH_ONLY = {"scaling", "check", *TrainSettings.model_fields} - {"loss", "l2"}
+MINI_BATCH_ONLY = {"train.batch_size", "train.learning_rate", "train.momentum", "train.schedule"}
 
 
 class Grid(Settings):
@@ -85,6 +86,9 @@ def load_sweep(source: ConfigSource, overrides: Iterable[str] = ()) -> Sweep:
     ]
     configs = [_combine(base, point) for point in points]
     _refuse_unusable(points, configs)
+    optimizers = {config.train.optimizer for config in configs if isinstance(config, Config)}
+    if optimizers == {"conjugate"} and (idle := grid.sweep.keys() & MINI_BATCH_ONLY):
+        warn(f"sweeping {min(idle)} changes nothing, as only sgd and adam use it; set train.optimizer")
 
     trials: dict[str, Trial] = {}
     for (point, config), repeat in itertools.product(zip(points, configs, strict=True), range(grid.repeats)):
@@ -108,11 +112,14 @@ def _read(source: ConfigSource, overrides: Iterable[str]) -> dict[str, Any]:
     if not isinstance(source, Mapping):
         sweep = _relocated(sweep, partial(find_data, folder=Path(source).expanduser().parent))
     for key, value in map(parse_override, overrides):
-        if key.startswith("sweep.") or key in sweep:
+        if key == "sweep":
+            sweep = _lists(value) if isinstance(value, Mapping) else {}
+        elif key.startswith("sweep.") or key in sweep:
             sweep |= _lists({key.removeprefix("sweep."): value})
         else:
             values = changed(values, key, value)
             sweep = {name: [_without(key, name, each) for each in choices] for name, choices in sweep.items()}
+            sweep |= {name: [each] for name, each in flattened({key: value}).items() if name in sweep}
     if not sweep:
         raise InputError("there is nothing to compare; add a section such as `sweep: {model.degree: [1, 3]}`")
     return _relocated(values, absolute) | {"sweep": _relocated(sweep, absolute)}
