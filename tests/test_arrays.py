@@ -10,6 +10,7 @@ import pytest
 import scipy.sparse
 import torch
 
+import polytorch
 from polytorch import fit
 from polytorch.data import adapters, arrays, frames
 from polytorch.data.arrays import as_inputs, as_source
@@ -326,3 +327,21 @@ def test_dates_as_text_are_named_as_such(library):
 def test_a_tensor_that_is_negated_lazily():
     z = torch.complex(line := torch.arange(9.0), 2 * line)
     assert as_source(z.real, z.conj().imag).read(0, 9).y.numpy()[:, 0].tolist() == (-2 * line).tolist()
+
+
+def test_a_grid_may_be_an_index():
+    grid = pd.MultiIndex.from_product([[1, 2, 3], [5, 7]], names=["a", "b"])
+    result = polytorch.fit(grid, [a + 2 * b for a, b in grid], degree=1)
+    assert list(result.coefficients().values()) == pytest.approx([0, 1, 2], abs=1e-9)
+
+
+def test_a_column_of_arrays_is_refused():
+    with pytest.raises(InputError, match="'v' holds several values"):
+        polytorch.fit(pl.DataFrame({"v": np.eye(3)}), [1, 2, 3], degree=1)
+
+
+def test_rows_that_were_sorted_on_one_side_only_are_pointed_out():
+    frame = pd.DataFrame({"a": [3.0, 1, 2], "y": [6.0, 2, 4]})
+    with pytest.warns(polytorch.PolytorchWarning, match="same index in another order"):
+        polytorch.fit(frame.a.sort_values(), frame.y, degree=1)
+    assert polytorch.fit(frame.a[1:], frame.y[:-1], degree=1).rows == 2

@@ -14,7 +14,7 @@ import numpy as np
 
 from polytorch.data.columns import Zoned
 from polytorch.data.frames import Frame, Series, array_frame, default_labels
-from polytorch.errors import InputError
+from polytorch.errors import InputError, warn
 
 FEW_VALUES = 2**18  # so few are converted at once, which costs less than asking for them in parts
 
@@ -32,6 +32,8 @@ def as_frame(data: Any) -> Frame | None:
         return replace(_arrow_frame(arrow.table({"": data})), flat=True)
     if pandas and isinstance(data, pandas.DataFrame):
         return _pandas_frame(data)
+    if pandas and isinstance(data, pandas.MultiIndex):
+        return _pandas_frame(data.to_frame(index=False, allow_duplicates=True))
     if pandas and isinstance(data, pandas.Series | pandas.Index):
         labels = data.index if isinstance(data, pandas.Series) and data.index.dtype.kind == "O" else ()
         frame = Frame([_pandas_series(data)], len(data), _names([data.name]), flat=True, row_labels=labels)
@@ -46,6 +48,18 @@ def as_frame(data: Any) -> Frame | None:
     if _is_float(data.dtype):
         return replace(frame, floats=lambda: frame.series[0](slice(None))[:, None])
     return frame
+
+
+def warn_of_other_order(x: Any, y: Any) -> None:
+    """pandas would pair these rows by their labels."""
+    pandas = sys.modules.get("pandas")
+    if pandas and all(isinstance(each, pandas.DataFrame | pandas.Series) for each in (x, y)):
+        labels, others = x.index, y.index
+        if not labels.equals(others) and labels.is_unique and labels.isin(others).all():
+            warn(
+                "x and y have the same index in another order, and rows are paired by position; "
+                "give y.loc[x.index] to pair them by label, or y.to_numpy() if the order is right"
+            )
 
 
 def _fields(row: Any) -> dict[str, Any] | None:

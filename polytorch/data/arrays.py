@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.data.adapters import as_frame
+from polytorch.data.adapters import as_frame, warn_of_other_order
 from polytorch.data.columns import EXACT_WHOLE, check_kind, refuse_rounding, take_logs, with_logs
 from polytorch.data.frames import Frame, array_frame, pieces
 from polytorch.data.schema import Column, Schema, numbered
@@ -44,6 +44,8 @@ def as_source(x: Any, y: Any, weight: Any = None, *, log: str | Sequence[str] = 
     for role, block in (("y", targets), ("sample_weight", weights)):
         if block is not None and block.rows != inputs.rows:
             raise InputError(f"x has {inputs.rows} rows but {role} has {block.rows}; they must be equal")
+    if not isinstance(y, np.ndarray):
+        warn_of_other_order(x, y)
     if inputs.rows == 0:
         raise InputError("there are no rows to fit")
     if weights is not None and len(weights.columns) != 1:

@@ -124,6 +124,8 @@ def default_labels(count: int) -> list[str]:
 
 def _typed(values: np.ndarray, name: str, start: int) -> np.ndarray:
     """Numbers, dates or times, in a NumPy type of that kind."""
+    if values.ndim > 1:
+        raise InputError(f"column {name!r} holds several values in each row; give each a column of its own")
     if isinstance(values, np.ma.MaskedArray):
         values = values.astype(float) if values.dtype.kind in "iub" else values
         absent = np.array("NaT", values.dtype) if values.dtype.kind in "Mm" else np.nan
