@@ -44,6 +44,7 @@ SAME = {
     "mixed line ends": "x,y\r1.5,10\r\n-2,2000.5\n3,30",
     "comments": '# a "note, 1\n#\nx,y\n1.5,10\n# 7,8\n-2,2000.5\n#off\n3,30\n',
     "commented header": "# x y\n1.5 10\n-2 2000.5\n3 30\n",
+    "commented header and more": '# A 5" pipe\n# x y\n# m kg\n#\n\n1.5 10\n-2 2000.5\n# x y\n3 30\n',
     "titles": "Plant data, March\nRows,3\nTarget,y\n\n" + CLEAN,
     "units": CLEAN.replace("y\n", "y\n(m),kg\n"),
     "empty rows and columns": ",,,\n,x,y,\n,1.5,10,\n\n,,,\n,-2,2000.5,\n  \n,3,30,\n,,,\n",
@@ -103,6 +104,12 @@ def test_odd_names_stay_text(save):
         ("x,y\n" + "1,2\n" * 4 + "4,8\n", "line 6 .*`footer`", {"footer": 0}, [[1, 2]] * 4 + [[4, 8]]),
         ("x,y\n1,2\n3,ERR\n", "`missing_values`", {"missing_values": "err"}, [[1, 2], [3, NAN]]),
         ("x,y\n1,2\n".encode("utf-16"), "`encoding`", {"encoding": "utf-16"}, [[1, 2]]),
+        (
+            "x,y\n1,2\nx,y,n\n3,4,a\n5,6,7\n8,9,1\n",
+            "line 3 .*`skip` to 2",
+            {"skip": 2, "inputs": "x"},
+            [[3, 4], [5, 6], [8, 9]],
+        ),
         ("x:y\n1:2\n", "no column 'y'", {"separator": ":"}, [[1, 2]]),
         ('"Open\nx,y\n1,2\n', "line 1 has a quote", {"skip": 1}, [[1, 2]]),
     ],
@@ -128,6 +135,8 @@ def test_an_ambiguous_file_is_refused_until_an_option_settles_it(text, message, 
         ("x y z\n1 2 3\n4 6\n7 8 9\n", {"inputs": "x"}, "line 3 .* has 2 fields"),
         ('x,y,n\n1,2,a\n3,4,"b\n5,6,c\n7,8,"d"\n', {}, "line 3 has a quote"),
         ("x,yield\n1,2\n", {"target": "yeild"}, "did you mean 'yield'"),
+        ("x y h n\n1 2 3 a\n4 6 a\n7 8 9 b\n5 2 1 b\n", {"inputs": "x"}, "line 3 .* has 3 fields"),
+        ("# x y\n1 10\n2 20\n\n# y x\n40 4\n", {}, "line 5 .* another order"),
         ("x,x,y\n1,2,3\n", {}, "2 columns are called 'x'"),
         ("1,2\n3,4\n", {}, "have no names; give a position"),
         ("0,1\n0.5,1.5\n", {"target": 1}, "set `header`"),
@@ -212,6 +221,16 @@ def test_prediction_without_names_goes_by_position(save):
     assert values(open_inputs(save("8,9\n"), schema)).tolist() == [[8, 9]]
     with pytest.raises(InputError, match="1 columns but the model takes 2"):
         open_inputs(save("8\n"), schema)
+
+
+def test_prediction_by_position_takes_no_index_and_no_decimals_for_a_column(save):
+    schema = open_path(save("1,2,3\n4,5,6\n"), target=-1).schema
+    assert values(open_inputs(save(",a,b\n0,8,9\n"), schema)).tolist() == [[8, 9]]
+    with pytest.raises(InputError, match="4 columns but the model takes 2"):
+        open_inputs(save(",a,b,y\n0,8,9,1\n"), schema)
+    schema = open_path(save("1,5;3\n2,5;5\n"), target=-1).schema
+    with pytest.raises(InputError, match="may be decimal"):
+        open_inputs(save("2,5\n3,75\n"), schema)
 
 
 @pytest.mark.usefixtures("small_blocks")

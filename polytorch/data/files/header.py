@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from polytorch.data.columns import fold
 from polytorch.data.files.cells import is_amount, is_number, is_value
-from polytorch.data.files.records import Record, split
+from polytorch.data.files.records import Record, comment_cells
 from polytorch.data.settings import ReadSettings
 from polytorch.errors import InputError
 
@@ -68,6 +68,11 @@ def divide(
         return None, headless
     if naming:
         chosen = max(at for at in naming if at < first)
+        if any(_is_numeric(row, len(rows[naming[0]].cells)) for row in rows[start:chosen]):
+            raise InputError(
+                f"line {rows[chosen].line} of {label} starts a second table with other columns; give them "
+                f"all the same ones, or set `skip` to {rows[chosen].line - 1} to read only the second"
+            )
     elif header and starts_with_numbered_header(rows[first:]):
         chosen = first
     elif wordy:
@@ -88,6 +93,10 @@ def divide(
                 "set `units` to true to leave it out, or to false to read it"
             )
     return rows[chosen], rows[chosen + 1 + has_units :]
+
+
+def _is_numeric(row: Record, fields: int) -> bool:
+    return len(row.cells) == fields and 2 * sum(map(is_value, row.cells)) > sum(map(bool, row.cells))
 
 
 def starts_with_numbered_header(rows: Sequence[Record]) -> bool:
@@ -112,10 +121,14 @@ def _is_series(row: Record) -> bool:
     return min(steps) > 0 and (years or even)
 
 
-def commented_header(lines: Sequence[str], first_line: int, separator: str, fields: int) -> Record | None:
-    """Names in a comment just above the rows, as NumPy's `savetxt` writes them."""
-    if first_line > 1 and (line := lines[first_line - 2]).startswith("#"):
-        record = next(split([line.lstrip("# ")], separator, first_line - 1), None)
-        if record and record.filled == fields and not any(map(is_value, record.cells)):
-            return record
-    return None
+def commented_header(above: Sequence[str], separator: str, fields: int, sought: set[str]) -> Record | None:
+    """Names in a comment, as NumPy's `savetxt` writes them: those sought, or else those next to the rows."""
+    nearest = None
+    for number, line in reversed(list(enumerate(above, 1))):
+        if line.startswith("#") and len(cells := comment_cells(line, separator)) >= fields:
+            record = Record(number, cells)
+            if record.filled == fields and not any(map(is_value, cells)):
+                if sought and sought <= set(map(fold, cells)):
+                    return record
+                nearest = record if number == len(above) else nearest
+    return nearest

@@ -70,7 +70,7 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
     header, body = divide(rows, valued, absent, sought, reading, label)
     first_line = body[0].line if body else top[-1].line + 1
     if header is None and reading.header is None:
-        header = commented_header(lines, first_line, separator, fields)
+        header = commented_header(lines[: first_line - 1], separator, fields, sought)
         if header is None and starts_with_numbered_header(body):
             raise InputError(
                 f"line {first_line} of {label} may be a header or a row; set `header` to true or false"

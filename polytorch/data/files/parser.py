@@ -16,10 +16,10 @@ import duckdb
 import numpy as np
 from fsspec.implementations.memory import MemoryFileSystem
 
-from polytorch.data.files.cells import MOMENT, is_number
+from polytorch.data.files.cells import MOMENT, is_number, is_value
 from polytorch.data.files.database import fetch, literal
 from polytorch.data.files.layout import Layout
-from polytorch.data.files.records import SPACE, Record, resembles_row, split
+from polytorch.data.files.records import SPACE, Record, comment_cells, resembles_row, split
 from polytorch.data.files.speller import Speller
 from polytorch.data.files.spelling import Spelling
 from polytorch.data.files.streams import Block
@@ -129,7 +129,14 @@ class Parser:
                 yield record
 
     def _refuse_doubtful_comment(self, record: Record) -> None:
-        """Where rows start with a label, `# 3,1,2` may be one of them."""
+        """Where rows start with a label, `# 3,1,2` may be one of them. `# y,x` may start another table."""
+        names, separator = list(self.layout.names or ()), self.layout.separator
+        if len(names) > 1 and names[0] in (comment := separator.join(record.cells)):
+            given = comment_cells(comment, separator)
+            if given != names and sorted(given) == sorted(names):
+                raise InputError(
+                    f"{self._place(record.line)} names the columns in another order; keep to one"
+                )
         labelled = 0 not in self.layout.valued
         if labelled and self.layout.comments is None and resembles_row(record, self.layout.fields):
             raise InputError(
@@ -154,7 +161,10 @@ class Parser:
     def _cells(self, record: Record) -> list[str]:
         """One cell for each column, unless they may have slid into the wrong ones."""
         count, width = len(record.cells), self.layout.width
-        short = count < width and max(self.selection.positions) < count <= max(self.layout.valued, default=-1)
+        short = max(self.selection.positions) < count < width and any(
+            at >= count or not (is_value(cell := record.cells[at]) or cell.lower() in self.speller.markers)
+            for at in self.layout.valued
+        )
         if short or any(record.cells[width:]):
             raise InputError(
                 f"{self._place(record.line)} has {count} fields but the table has {width}; "

@@ -53,6 +53,12 @@ def split(lines: Iterable[str], separator: str, first_line: int) -> Iterator[Rec
         )
 
 
+def comment_cells(comment: str, separator: str) -> list[str]:
+    """What a comment would hold as a row. In prose, a quote may never close."""
+    plain = comment.replace('"', "") if comment.count('"') % 2 else comment
+    return next(split([plain.lstrip("# ")], separator, 1)).cells
+
+
 def _are_rows(lines: Sequence[str], separator: str, fields: int) -> bool:
     """Whether each line would be a whole row if its quotes were plain characters."""
     rows = (line.split(None if separator == SPACE else separator) for line in lines if line.strip())

@@ -1,7 +1,7 @@
 """Which columns of a table are the inputs, the targets and the weight."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from polytorch.data.columns import GARBLED, SET_ENCODING, describe, find, find_each, fold, search, with_logs
@@ -74,18 +74,10 @@ def select_for_training(table: Table, settings: DataSettings) -> Selection:
 def select_for_prediction(table: Table, schema: Schema, reading: ReadSettings, weighted: bool) -> Selection:
     wanted = [column.name for column in schema.inputs]
     _refuse_unstored_index(table, wanted)
-    trained = [column.position for column in schema.inputs if column.position is not None]
     if table.names and (schema.named or all(search(name, table.names) is not None for name in wanted)):
         positions = find_each(wanted, table.names, table.label)
-    elif table.width == len(wanted):
-        positions = list(range(table.width))
-    elif trained and table.width > max(max(trained), len(trained)):
-        positions = trained
     else:
-        raise InputError(
-            f"{table.label} has {table.width} columns but the model takes {len(wanted)}; give just "
-            f"{', '.join(wanted)} in that order, or say which they are with a header or `names`"
-        )
+        positions = _unnamed_inputs(table, schema.inputs, reading)
     columns = list(map(table.spelled, positions, schema.inputs, strict=True))
     if weighted and (weight := schema.weight):
         position = search(weight.name, table.names) if table.names else weight.position
@@ -102,6 +94,32 @@ def select_for_prediction(table: Table, schema: Schema, reading: ReadSettings, w
     return Selection(schema, positions, columns, missing, training=False)
 
 
+def _unnamed_inputs(table: Table, inputs: Sequence[Column], reading: ReadSettings) -> list[int]:
+    """The table holds just the inputs, perhaps with a saved index, or is laid out as the training one was."""
+    own = _besides_index(table, range(table.width))
+    for positions in (own, list(range(table.width))):
+        if len(positions) == len(inputs):
+            return positions
+    trained = [column.position for column in inputs if column.position is not None]
+    if not trained or not len(own) == table.width > max(max(trained), len(trained)):
+        raise InputError(
+            f"{table.label} has {table.width} columns but the model takes {len(inputs)}; give just "
+            f"{', '.join(column.name for column in inputs)} in that order, "
+            "or say which they are with a header or `names`"
+        )
+    undecided = table.separator == "," and not (reading.separator or reading.decimal)
+    if undecided and any(column.decimal == "," for column in inputs):
+        raise InputError(
+            f"the commas in {table.label} may be decimal ones, as in training; set `decimal` or `separator`"
+        )
+    return trained
+
+
+def _besides_index(table: Table, positions: Iterable[int]) -> list[int]:
+    named = (each for each in positions if not table.names or table.names[each] not in ROW_LABELS)
+    return [each for each in named if each not in table.index]
+
+
 def _missing_numbers(markers: Sequence[str], column: Column) -> list[float]:
     """The markers that are numbers, so that -200 also matches -200.0. The column's own mark comes first."""
     marks = ",." if column.decimal == "," else ".,"
@@ -114,10 +132,12 @@ def _missing_numbers(markers: Sequence[str], column: Column) -> list[float]:
 def _refuse_joined_markers(markers: Sequence[str], columns: Sequence[Column]) -> None:
     """A list such as -200,-999 would match no cell, and so do nothing."""
     for marker in markers:
-        if "," not in marker or any(as_number(marker, each.decimal or ".") is not None for each in columns):
+        if any(as_number(marker, each.decimal or ".") is not None for each in columns):
             continue
         is_date = is_value(marker) and not is_number(marker)
-        if not is_date and any(is_number(part.strip()) for part in marker.split(",")):
+        parts = re.findall(r"[^\s,;\[\]]+", marker)
+        enough = any if re.search(r"[,;\[]", marker) else all  # `Error 5` is one marker
+        if not is_date and parts and parts != [marker] and enough(map(is_number, parts)):
             raise InputError(
                 f"`missing_values` has {marker!r}, which is not one number as this file writes them; "
                 "for several, repeat --missing-values, or in a config write a list such as [-200, -999]"
@@ -146,9 +166,7 @@ def _position(table: Table, name: str) -> int:
 def _default_inputs(table: Table, taken: Sequence[int]) -> list[int]:
     """Every other column of numbers or, where there is none, of dates. A saved index comes last."""
     others = [each for each in range(table.width) if each not in taken]
-    labelled = [each for each in others if not table.names or table.names[each] not in ROW_LABELS]
-    labelled = [each for each in labelled if each not in table.index]
-    numbers, dates = ("number",), ("date", "time")
+    labelled, numbers, dates = _besides_index(table, others), ("number",), ("date", "time")
     for candidates, kinds in ((labelled, numbers), (labelled, dates), (others, dates), (others, numbers)):
         if inputs := [each for each in candidates if table.kind(each) in kinds]:
             return inputs

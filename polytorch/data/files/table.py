@@ -42,6 +42,7 @@ class Table(ABC):
     width: int
     names: Sequence[str] | None
     index: Sequence[int] = ()  # the columns that pandas would read as its index
+    separator: str | None = None  # of text
     sheet: str | None = None  # of a workbook
     unstored_index = ""  # the name of an index that pandas saved as a range, with no column
 

@@ -45,7 +45,7 @@ class TextTable(Table):
             raise InputError(f"{label} is not text as it stands; set `encoding`, perhaps to utf-16")
         lines = list(io.StringIO(head))
         self.layout = layout = find_layout(lines, label, reading, wanted)
-        self.width, self.names = layout.width, layout.names
+        self.width, self.names, self.separator = layout.width, layout.names, layout.separator
         body = lines[layout.first_line - 1 :]
         records = split(body, layout.separator, layout.first_line)
         rows = [row for row in records if any(row.cells) and not layout.is_comment(row)]
