@@ -216,9 +216,14 @@ def test_one_column_cannot_stand_for_two_whose_names_differ_in_case(save):
         as_inputs(pd.DataFrame({"t": [0.5]}), schema)
 
 
+def test_a_level_that_is_the_sum_of_the_lower_ones_is_no_total(save):
+    doses = [1] * 10 + [10] * 3
+    assert open_path(save("x,y\n" + "".join(f"{x},{at}\n" for at, x in enumerate(doses)))).span == 13
+
+
 def test_a_default_input_may_not_take_most_of_the_rows(save):
     path = save("n,x,y,,value\n" + SQUARES.replace("\n", ",,\n").replace(",,\n", ",,0.5\n", 3))
-    with pytest.raises(InputError, match=r"'value' .*blank in most rows.*`inputs`"):
+    with pytest.raises(InputError, match=r"'value' .*blank in most.*`inputs`"):
         open_path(path)
     assert values(open_path(path, inputs="x")).tolist() == ROWS
     assert open_path(path, inputs=["x", "value"]).span == 12

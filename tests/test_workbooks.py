@@ -89,6 +89,20 @@ def test_a_merged_cell_counts_for_each_of_its_rows(tmp_path):
     assert values(open_path(path)).tolist() == [[1, 5, 6], [1, 7, 8], [1, 2, 3], [4, 9, 1]]
 
 
+def test_a_merged_target_is_one_observation(tmp_path):
+    rows = [["x", "reading", "y"], [1, 5, 6], ["", 7, ""], [2, 8, 9], ["", "", ""], [3, 1, 1]]
+    path = save_workbook(tmp_path / "a.xlsx", merged=["A2:A3", "C2:C3", "A4:A5", "B4:B5", "C4:C5"], Data=rows)
+    for target in ("y", -1):
+        found = values(open_path(path, inputs="x", target=target))
+        np.testing.assert_equal(found, [[1, 6], [1, np.nan], [2, 9], [3, 1]])
+
+
+def test_merged_names_and_notes_are_not_repeated(tmp_path):
+    rows = [["x", "y"], ["(m)", ""], [1, 2], [3, 4], ["A note", ""], ["", ""], ["Source: lab", ""]]
+    path = save_workbook(tmp_path / "a.xlsx", merged=["B1:B2", "A5:B6"], Data=rows)
+    assert values(open_path(path, inputs="x", units=True, footer=2)).tolist() == [[1, 2], [3, 4]]
+
+
 def test_another_sheet_is_not_read_as_the_training_one_was(tmp_path, monkeypatch, capsys, no_pictures):
     monkeypatch.chdir(tmp_path)
     trained = [["x", "y"], [1, 2], [2, 4], [4, 8], ["Total", 14]]

@@ -28,11 +28,11 @@ def select_for_training(table: Table, settings: DataSettings) -> Selection:
     names = _names(
         table, positions, [*numbered("x", len(inputs)), *numbered("y", len(targets)), Column("weight")]
     )
-    for name, position in () if settings.inputs else zip(names, inputs, strict=False):
+    for name, position in () if settings.inputs or len(inputs) == 1 else zip(names, inputs, strict=False):
         if table.mostly_blank(position, beside=targets[0]):
             raise InputError(
-                f"column {name!r} of {table.label} is blank in most rows, which would be left out; "
-                "fill it in if its cells are merged, or list the columns to use in `inputs`"
+                f"column {name!r} of {table.label} is blank in most of the first rows, which would be left "
+                "out; fill it in, or list the columns to use in `inputs`"
             )
     columns = []
     for name, position in zip(names, positions, strict=True):

@@ -137,7 +137,7 @@ def _sum_up(block: Sequence[Row], parts: Sequence[RunningTotals], other_rows: in
     doubled = np.isclose(values, 2 * block[0].beside, rtol=0.1, atol=0)  # such a series ends near its sum
     fitting = summed | np.isclose(values, sums / other_rows, rtol=MEAN_WITHIN, atol=0)
     throughout = (summed & ~doubled).any() and (fitting & (values != 0)).all()
-    return bool(throughout or (summed & (sums**2 > MANY_SUMMED * abs(squares))).any())
+    return bool(throughout or ((summed.sum(0) == 1) & (sums**2 > MANY_SUMMED * abs(squares))).any())
 
 
 def _closing_totals(parts: Sequence[RunningTotals]) -> Row | None:

@@ -14,10 +14,14 @@ from python_calamine import CalamineError, CalamineWorkbook, MergedCellsNotSuppo
 from polytorch.data.columns import fold
 from polytorch.data.files.cells import as_number, is_value
 from polytorch.data.files.layout import EXAMINED_ROWS
-from polytorch.data.settings import ReadSettings
+from polytorch.data.settings import DataSettings, ReadSettings
 from polytorch.errors import InputError
 
 LONG_DURATION = re.compile(r"(-?)PT(\d+)H(\d\d)M([\d.]+)S")  # as .ods has those that are no time of day
+
+
+type Cells = list[list[Any]]
+type Range = tuple[tuple[int, int], tuple[int, int]]  # its first and last cell, by row and column
 
 
 def open_sheet(path: Path, reading: ReadSettings, wanted: Sequence[str]) -> tuple[str, io.StringIO]:
@@ -26,7 +30,7 @@ def open_sheet(path: Path, reading: ReadSettings, wanted: Sequence[str]) -> tupl
         with path.open("rb") as file:
             workbook = CalamineWorkbook.from_filelike(file)
         name = _choose(workbook, path, reading.sheet, wanted)
-        sheet = _cells(workbook, name)
+        sheet = _cells(workbook, name, reading.target if isinstance(reading, DataSettings) else ())
     except CalamineError as error:
         raise InputError(f"{path} is not a readable workbook: {error}") from None
     text = io.StringIO()
@@ -40,18 +44,19 @@ def open_sheet(path: Path, reading: ReadSettings, wanted: Sequence[str]) -> tupl
 
 
 def _choose(workbook: CalamineWorkbook, path: Path, chosen: str | None, wanted: Sequence[str]) -> str:
-    """The sheet that was asked for, or the only visible one with anything in it, these names and values."""
-    names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+    """The sheet that was asked for, or the only visible one with values, or the only one with these names."""
+    names = workbook.sheet_names
     if chosen is not None:
-        found = [name for name in workbook.sheet_names if fold(name) == fold(chosen)]
+        found = [name for name in names if fold(name) == fold(chosen)]
     elif len(found := names) > 1:
-        tops = {name: _top_cells(workbook, name) for name in names}
-        found = [name for name in names if tops[name]]
+        shown = (each.name for each in workbook.sheets_metadata if each.visible == SheetVisibleEnum.Visible)
+        tops = {name: _top_cells(workbook, name) for name in shown}
+        found = [name for name in tops if any(map(is_value, tops[name]))]
         found = [name for name in found if set(map(fold, tops[name])) >= set(map(fold, wanted))] or found
-        found = [name for name in found if any(map(is_value, tops[name]))] or found
     if len(found) != 1:
+        gone = "" if chosen is None else f"there is no sheet {chosen!r}; "
         raise InputError(
-            f"set `sheet` to the sheet of {path} that holds the table: {', '.join(map(repr, names))}"
+            f"{gone}set `sheet` to the sheet of {path} that holds the table: {', '.join(map(repr, names))}"
         )
     return found[0]
 
@@ -61,18 +66,40 @@ def _top_cells(workbook: CalamineWorkbook, name: str) -> set[str]:
     return {_text(cell) for row in sheet.to_python(nrows=EXAMINED_ROWS) for cell in row}
 
 
-def _cells(workbook: CalamineWorkbook, name: str) -> list[list[Any]]:
-    """A cell that is merged over several rows belongs to each of them."""
+def _cells(workbook: CalamineWorkbook, name: str, targets: Sequence[str]) -> Cells:
     try:
         sheet = workbook.get_sheet_by_name(name, load_merged_cells=True)
         merged = sheet.merged_cell_ranges
     except MergedCellsNotSupported:  # in .ods
         sheet, merged = workbook.get_sheet_by_name(name, load_merged_cells=False), []
     rows = sheet.to_python(skip_empty_area=False)
-    for (top, left), (bottom, _) in merged:
-        for row in rows[top + 1 : bottom + 1]:
-            row[left : left + 1] = rows[top][left : left + 1]
+    if merged and rows:
+        _fill_merged(rows, merged, _columns_of(rows, targets))
     return rows
+
+
+def _columns_of(rows: Cells, names: Sequence[str]) -> set[int]:
+    sought, width = set(map(fold, names)), len(rows[0])
+    named = {at for row in rows[:EXAMINED_ROWS] for at, cell in enumerate(row) if fold(str(cell)) in sought}
+    return {at % width for at in range(-width, width) if str(at) in sought} or named
+
+
+def _fill_merged(rows: Cells, merged: Sequence[Range], targets: set[int]) -> None:
+    """A value that is merged over several rows holds for those that have values of their own.
+
+    A target does not, as it was observed once. A name does where it stands beside a heading over other names.
+    """
+    headings = {top for (top, left), (bottom, right) in merged if top == bottom and left < right}
+    for (top, left), (bottom, _) in merged:
+        if not (below := rows[top + 1 : bottom + 1]) or left >= len(rows[top]):
+            continue
+        if is_value(_text(cell := rows[top][left])):
+            valued = (row for row in below if any(is_value(_text(each)) for each in row))
+            below = [] if left in targets else list(valued)
+        elif top not in headings:
+            continue
+        for row in below:
+            row[left] = cell
 
 
 def _text(cell: Any, unmarked: bool = False) -> str:
