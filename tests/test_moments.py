@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import statsmodels.api as sm
 
 import polytorch
+from polytorch.analysis import evidence
 from polytorch.solvers import exact
 from tests import problems
 
@@ -60,6 +62,14 @@ def test_moments_that_cancel_are_not_used(plain_passes):
     x, y = problems.make(problems.lognormal, 0, 20_000, 3)
     assert_exact(polytorch.closed_form(x, y, 6), x, y)
     assert plain_passes
+
+
+def test_standard_errors_after_descent_come_from_moments(plain_passes, monkeypatch):
+    monkeypatch.setattr(evidence, "_products", None)
+    x, y = problems.make(problems.normal, 0, 20_000, 3)
+    result = polytorch.fit(x, y, 4, inference=True)
+    design = np.prod(x[:, None] ** np.array(list(result.coefficients())), axis=2)
+    assert list(result.standard_errors().values()) == pytest.approx(sm.OLS(y, design).fit().bse, rel=1e-9)
 
 
 def test_many_terms_take_the_moments(monkeypatch):

@@ -15,7 +15,7 @@ from polytorch.kernels.basis import Scales
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.settings import FitSettings
-from polytorch.solvers.exact import CHEAP_REFINEMENT, EPSILON
+from polytorch.solvers.exact import CHEAP_REFINEMENT, EPSILON, products_by_moments
 from polytorch.solvers.factor import MAX_CONDITION, Factor, cholesky, chunk_rows, triangle
 from polytorch.solvers.problem import Problem, Solution
 from polytorch.solvers.products import gram, gram_rows
@@ -70,7 +70,8 @@ def gather_evidence(
     error = 1e-11 if rows * size**2 < CHEAP_REFINEMENT else 1e-6  # on small data the last digits cost nothing
     design, correction = partial(_design, problem, kernels), None
     if factor is None:
-        factor = problem.cholesky(_products(problem, design), error)
+        quick = products_by_moments(problem)
+        factor = problem.cholesky(_products(problem, design) if quick is None else quick[:size, :size], error)
     elif (factor.squared or solution.method == "normal") and factor.condition**2 * EPSILON > error:
         # The whitened design is nearly orthonormal, so its own products lose no digits.
         whitened = partial(_whitened, factor.root(), design)

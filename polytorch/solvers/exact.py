@@ -161,7 +161,7 @@ def _by_normal_equations(
     problem: Problem, huber: Reweighting | None, any_rank: bool
 ) -> tuple[Factor, Tensor, Tensor] | None:
     size = problem.size
-    products = _by_moments(problem) if huber is None and moments_pay(problem) else None
+    products = products_by_moments(problem) if huber is None else None
     if products is None:
         products = _products(problem, huber)
     for chunk in _penalty(problem):
@@ -178,8 +178,10 @@ def _by_normal_equations(
     return factor, weights, (products.diagonal()[size:] - (weights * moments).sum(0)).clamp(min=0)
 
 
-def _by_moments(problem: Problem) -> Tensor | None:
-    """`_products` at a fraction of the cost, unless far tails make the moments cancel."""
+def products_by_moments(problem: Problem) -> Tensor | None:
+    """Of [design, targets] with itself. None where moments save no time, or far tails make them cancel."""
+    if not moments_pay(problem):
+        return None
     size, targets = problem.size, problem.targets
     design = Moments(problem.basis).gram(_moments(problem).numpy())
     products = problem.zeros(size + targets, size + targets)
