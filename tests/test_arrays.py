@@ -345,3 +345,4 @@ def test_rows_that_were_sorted_on_one_side_only_are_pointed_out():
     with pytest.warns(polytorch.PolytorchWarning, match="same index in another order"):
         polytorch.fit(frame.a.sort_values(), frame.y, degree=1)
     assert polytorch.fit(frame.a[1:], frame.y[:-1], degree=1).rows == 2
+    assert polytorch.fit(frame.set_index(["a", "y"], drop=False).a, frame.y, degree=1).rows == 3

@@ -44,7 +44,7 @@ SAME = {
     "mixed line ends": "x,y\r1.5,10\r\n-2,2000.5\n3,30",
     "comments": '# a "note, 1\n#\nx,y\n1.5,10\n# 7,8\n-2,2000.5\n#off\n3,30\n',
     "commented header": "# x y\n1.5 10\n-2 2000.5\n3 30\n",
-    "commented header and more": '# A 5" pipe\n# x y\n# m kg\n#\n\n1.5 10\n-2 2000.5\n# x y\n3 30\n',
+    "commented header and more": '# A 5" pipe\n# y values\n# x y\n# m kg\n1.5 10\n-2 2000.5\n# x y\n3 30\n',
     "titles": "Plant data, March\nRows,3\nTarget,y\n\n" + CLEAN,
     "units": CLEAN.replace("y\n", "y\n(m),kg\n"),
     "empty rows and columns": ",,,\n,x,y,\n,1.5,10,\n\n,,,\n,-2,2000.5,\n  \n,3,30,\n,,,\n",
@@ -231,6 +231,14 @@ def test_prediction_by_position_takes_no_index_and_no_decimals_for_a_column(save
     schema = open_path(save("1,5;3\n2,5;5\n"), target=-1).schema
     with pytest.raises(InputError, match="may be decimal"):
         open_inputs(save("2,5\n3,75\n"), schema)
+    assert values(open_inputs(save('"2,5",1\n"3,75",2\n'), schema)).tolist() == [[2.5], [3.75]]
+
+
+def test_a_distant_comment_is_the_header_only_if_it_holds_just_the_names(save):
+    schema = open_path(save("a,b,y\n1,2,3\n")).schema
+    assert values(open_inputs(save("# b, a\n# logger v2\n2,8\n"), schema)).tolist() == [[8, 2]]
+    with pytest.raises(InputError, match="have no names"):
+        open_path(save("# y against x\n#\n1 3 0.1\n2 5 0.3\n"), inputs="x")
 
 
 @pytest.mark.usefixtures("small_blocks")

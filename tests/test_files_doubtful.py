@@ -216,9 +216,9 @@ def test_one_column_cannot_stand_for_two_whose_names_differ_in_case(save):
         as_inputs(pd.DataFrame({"t": [0.5]}), schema)
 
 
-def test_a_level_that_is_the_sum_of_the_lower_ones_is_no_total(save):
-    doses = [1] * 10 + [10] * 3
-    assert open_path(save("x,y\n" + "".join(f"{x},{at}\n" for at, x in enumerate(doses)))).span == 13
+@pytest.mark.parametrize("doses", [[1] * 10 + [10] * 3, [*range(16), 120]])
+def test_a_level_that_is_the_sum_of_the_lower_ones_is_no_total(doses, save):
+    assert open_path(save("x,y\n" + "".join(f"{x},{at}\n" for at, x in enumerate(doses)))).span == len(doses)
 
 
 def test_a_default_input_may_not_take_most_of_the_rows(save):

@@ -70,8 +70,9 @@ def gather_evidence(
     error = 1e-11 if rows * size**2 < CHEAP_REFINEMENT else 1e-6  # on small data the last digits cost nothing
     design, correction = partial(_design, problem, kernels), None
     if factor is None:
-        quick = products_by_moments(problem)
-        factor = problem.cholesky(_products(problem, design) if quick is None else quick[:size, :size], error)
+        summed = products_by_moments(problem)
+        products = _products(problem, design) if summed is None else summed[:size, :size]
+        factor = problem.cholesky(products, error)
     elif (factor.squared or solution.method == "normal") and factor.condition**2 * EPSILON > error:
         # The whitened design is nearly orthonormal, so its own products lose no digits.
         whitened = partial(_whitened, factor.root(), design)

@@ -28,10 +28,11 @@ def open_rows(result: Result, file: str, flags: dict[str, Any], as_trained: bool
     if result.run is not None and (result.run / CONFIG_FILE).is_file():
         data, kept = load_config(result.run / CONFIG_FILE).data, set(ReadSettings.model_fields)
         same = data.path and Path(data.path).resolve() == Path(file).resolve()
+        rewritten = same and Path(file).is_file() and written_since(result.run, file)
         if same and (sheet := result.schema.sheet) is not None:
-            flags = {"sheet": sheet} | flags
-            same = fold(flags["sheet"]) == fold(sheet)
-        if same and not as_trained and Path(file).is_file() and written_since(result.run, file):
+            same = fold(flags.get("sheet", sheet)) == fold(sheet)
+            flags = flags if rewritten else {"sheet": sheet} | flags
+        if same and rewritten and not as_trained:
             kept.remove("footer")  # rows may have been added since
             if data.skip and "skip" not in flags:
                 raise InputError(

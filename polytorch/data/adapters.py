@@ -51,15 +51,19 @@ def as_frame(data: Any) -> Frame | None:
 
 
 def warn_of_other_order(x: Any, y: Any) -> None:
-    """pandas would pair these rows by their labels."""
+    """pandas would pair these rows by label. Only numbers and dates are compared, as they sort quickly."""
     pandas = sys.modules.get("pandas")
-    if pandas and all(isinstance(each, pandas.DataFrame | pandas.Series) for each in (x, y)):
-        labels, others = x.index, y.index
-        if not labels.equals(others) and labels.is_unique and labels.isin(others).all():
-            warn(
-                "x and y have the same index in another order, and rows are paired by position; "
-                "give y.loc[x.index] to pair them by label, or y.to_numpy() if the order is right"
-            )
+    if not (pandas and isinstance(y, kinds := pandas.DataFrame | pandas.Series) and isinstance(x, kinds)):
+        return
+    ours, theirs = x.index, y.index
+    sortable = isinstance(ours.dtype, np.dtype) and ours.dtype.kind in "iM" and ours.dtype == theirs.dtype
+    if not sortable or ours.equals(theirs):
+        return
+    if ours.max() == theirs.max() and ours.sort_values().equals(theirs.sort_values()):
+        warn(
+            "x and y have the same index in another order, and rows are paired by position; "
+            "give y.loc[x.index] to pair them by label, or y.to_numpy() if the order is right"
+        )
 
 
 def _fields(row: Any) -> dict[str, Any] | None:

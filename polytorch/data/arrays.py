@@ -44,8 +44,7 @@ def as_source(x: Any, y: Any, weight: Any = None, *, log: str | Sequence[str] = 
     for role, block in (("y", targets), ("sample_weight", weights)):
         if block is not None and block.rows != inputs.rows:
             raise InputError(f"x has {inputs.rows} rows but {role} has {block.rows}; they must be equal")
-    if not isinstance(y, np.ndarray):
-        warn_of_other_order(x, y)
+    warn_of_other_order(x, y)
     if inputs.rows == 0:
         raise InputError("there are no rows to fit")
     if weights is not None and len(weights.columns) != 1:

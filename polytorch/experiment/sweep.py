@@ -87,7 +87,8 @@ def load_sweep(source: ConfigSource, overrides: Iterable[str] = ()) -> Sweep:
     configs = [_combine(base, point) for point in points]
     _refuse_unusable(points, configs)
     optimizers = {config.train.optimizer for config in configs if isinstance(config, Config)}
-    if optimizers == {"conjugate"} and (idle := grid.sweep.keys() & MINI_BATCH_ONLY):
+    idle = [key for key in MINI_BATCH_ONLY if any(point.get(key) != points[0].get(key) for point in points)]
+    if idle and optimizers == {"conjugate"}:
         warn(f"sweeping {min(idle)} changes nothing, as only sgd and adam use it; set train.optimizer")
 
     trials: dict[str, Trial] = {}
@@ -118,8 +119,9 @@ def _read(source: ConfigSource, overrides: Iterable[str]) -> dict[str, Any]:
             sweep |= _lists({key.removeprefix("sweep."): value})
         else:
             values = changed(values, key, value)
-            sweep = {name: [_without(key, name, each) for each in choices] for name, choices in sweep.items()}
-            sweep |= {name: [each] for name, each in flattened({key: value}).items() if name in sweep}
+            for pinned, choice in flattened({key: value}).items():
+                sweep = {name: [_without(pinned, name, each) for each in sweep[name]] for name in sweep}
+                sweep |= {pinned: [choice]} if pinned in sweep else {}
     if not sweep:
         raise InputError("there is nothing to compare; add a section such as `sweep: {model.degree: [1, 3]}`")
     return _relocated(values, absolute) | {"sweep": _relocated(sweep, absolute)}

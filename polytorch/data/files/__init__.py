@@ -96,11 +96,7 @@ def _open_table(
             elif suffix == ".npy":
                 table = NpyTable(path, reading)
             elif suffix in WORKBOOKS:
-                name, sheet = open_sheet(path, reading, wanted)
-                table = TextTable(
-                    str(path), sheet, reading.model_copy(update={"separator": ","}), wanted, workers
-                )
-                table.sheet = name
+                table = open_sheet(path, reading, wanted, workers)
             else:
                 stream = open_files.enter_context(open_text(path, reading.encoding))
                 table = TextTable(str(path), stream, reading, wanted, workers)

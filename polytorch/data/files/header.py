@@ -28,7 +28,7 @@ class Tally(NamedTuple):
     amounts: int  # those of the words that are like <1 or $5
 
 
-def divide(
+def header_and_rows(
     rows: Sequence[Record],
     valued: Sequence[int],
     absent: Sequence[str],
@@ -121,14 +121,31 @@ def _is_series(row: Record) -> bool:
     return min(steps) > 0 and (years or even)
 
 
-def commented_header(above: Sequence[str], separator: str, fields: int, sought: set[str]) -> Record | None:
-    """Names in a comment, as NumPy's `savetxt` writes them: those sought, or else those next to the rows."""
-    nearest = None
-    for number, line in reversed(list(enumerate(above, 1))):
-        if line.startswith("#") and len(cells := comment_cells(line, separator)) >= fields:
-            record = Record(number, cells)
-            if record.filled == fields and not any(map(is_value, cells)):
-                if sought and sought <= set(map(fold, cells)):
-                    return record
-                nearest = record if number == len(above) else nearest
+def commented_header(
+    above: Sequence[str], skip: int, separator: str, fields: int, sought: set[str]
+) -> Record | None:
+    """Names in a comment just above the rows, as NumPy's `savetxt` writes them, or above their units.
+
+    One that stands further up must hold just the names that are sought, as prose may hold them too.
+    """
+
+    def names_in(line: int) -> Record | None:
+        if line < 1 or not above[line - 1].startswith("#"):
+            return None
+        record = Record(line, comment_cells(above[line - 1], separator))
+        return record if record.filled == fields and not any(map(is_value, record.cells)) else None
+
+    def names_all(record: Record) -> bool:
+        return sought <= set(map(fold, record.cells))
+
+    nearest = names_in(len(above))
+    if nearest and names_all(nearest):
+        return nearest
+    # `time/s` looks like a unit, but holds a name.
+    units = nearest and all(
+        UNIT.fullmatch(cell) and fold(cell).split("/")[0] not in sought for cell in nearest.cells
+    )
+    for record in filter(None, map(names_in, range(len(above), skip, -1))):
+        if names_all(record) and (len(sought) == fields or (units and record.line == len(above) - 1)):
+            return record
     return nearest

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from polytorch.data.columns import fold
 from polytorch.data.files.cells import MARKERS, is_number, is_value, markers
-from polytorch.data.files.header import commented_header, divide, starts_with_numbered_header
+from polytorch.data.files.header import commented_header, header_and_rows, starts_with_numbered_header
 from polytorch.data.files.records import SPACE, Record, is_comment, resembles_row, split
 from polytorch.data.files.table import given_names
 from polytorch.data.settings import ReadSettings
@@ -67,10 +67,10 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
 
     absent = markers(reading)
     valued = _valued_columns([row for row in rows if len(row.cells) == fields], absent)
-    header, body = divide(rows, valued, absent, sought, reading, label)
+    header, body = header_and_rows(rows, valued, absent, sought, reading, label)
     first_line = body[0].line if body else top[-1].line + 1
     if header is None and reading.header is None:
-        header = commented_header(lines[: first_line - 1], separator, fields, sought)
+        header = commented_header(lines[: first_line - 1], skip, separator, fields, sought)
         if header is None and starts_with_numbered_header(body):
             raise InputError(
                 f"line {first_line} of {label} may be a header or a row; set `header` to true or false"

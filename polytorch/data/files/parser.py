@@ -125,23 +125,29 @@ class Parser:
             owed = not self.selection.training and (len(record.cells) >= width or width == 1)
             if self.layout.is_comment(record):
                 self._refuse_doubtful_comment(record)
+                self._refuse_other_order(record)
             elif owed or any(record.cells):
                 yield record
 
     def _refuse_doubtful_comment(self, record: Record) -> None:
-        """Where rows start with a label, `# 3,1,2` may be one of them. `# y,x` may start another table."""
-        names, separator = list(self.layout.names or ()), self.layout.separator
-        if len(names) > 1 and names[0] in (comment := separator.join(record.cells)):
-            given = comment_cells(comment, separator)
-            if given != names and sorted(given) == sorted(names):
-                raise InputError(
-                    f"{self._place(record.line)} names the columns in another order; keep to one"
-                )
+        """Where rows start with a label, `# 3,1,2` may be one of them."""
         labelled = 0 not in self.layout.valued
         if labelled and self.layout.comments is None and resembles_row(record, self.layout.fields):
             raise InputError(
                 f"{self._place(record.line)} starts with # but may be a row; "
                 "set `comments` to true to leave out such lines, or to false to read them"
+            )
+
+    def _refuse_other_order(self, record: Record) -> None:
+        """Below `x,y`, the comment `# y,x` may start another table."""
+        names, separator = list(self.layout.names or ()), self.layout.separator
+        if len(names) < 2 or self.layout.comments or self.speller.reading.names:
+            return
+        given = comment_cells(separator.join(record.cells), separator)
+        if given != names and sorted(given) == sorted(names):
+            raise InputError(
+                f"{self._place(record.line)} names the columns in another order; "
+                "keep to one, or set `comments` to true if the rows below it do"
             )
 
     def _drop_footer(self, records: list[Record]) -> None:
@@ -161,10 +167,7 @@ class Parser:
     def _cells(self, record: Record) -> list[str]:
         """One cell for each column, unless they may have slid into the wrong ones."""
         count, width = len(record.cells), self.layout.width
-        short = max(self.selection.positions) < count < width and any(
-            at >= count or not (is_value(cell := record.cells[at]) or cell.lower() in self.speller.markers)
-            for at in self.layout.valued
-        )
+        short = max(self.selection.positions) < count < width and self._lacks_a_value(record)
         if short or any(record.cells[width:]):
             raise InputError(
                 f"{self._place(record.line)} has {count} fields but the table has {width}; "
@@ -178,6 +181,13 @@ class Parser:
                     "list the columns to use in `inputs`"
                 )
         return cells
+
+    def _lacks_a_value(self, record: Record) -> bool:
+        """Between spaces a blank cell leaves no trace, but a word may have slid into a column of values."""
+        if max(self.layout.valued, default=-1) >= len(record.cells):
+            return True
+        cells = (record.cells[at] for at in self.layout.valued if self.layout.separator == SPACE)
+        return not all(is_value(cell) or cell.lower() in self.speller.markers for cell in cells)
 
     def _query(
         self, data: bytes, separator: str, fields: int, condition: str = "true"

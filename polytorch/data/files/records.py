@@ -55,8 +55,10 @@ def split(lines: Iterable[str], separator: str, first_line: int) -> Iterator[Rec
 
 def comment_cells(comment: str, separator: str) -> list[str]:
     """What a comment would hold as a row. In prose, a quote may never close."""
-    plain = comment.replace('"', "") if comment.count('"') % 2 else comment
-    return next(split([plain.lstrip("# ")], separator, 1)).cells
+    try:
+        return next(split([comment.lstrip("# ")], separator, 1)).cells
+    except csv.Error:
+        return []
 
 
 def _are_rows(lines: Sequence[str], separator: str, fields: int) -> bool:

@@ -1,11 +1,11 @@
 """Which columns of a table are the inputs, the targets and the weight."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from polytorch.data.columns import GARBLED, SET_ENCODING, describe, find, find_each, fold, search, with_logs
-from polytorch.data.files.cells import as_number, is_number, is_value
+from polytorch.data.files.cells import MARKERS, as_number, is_number, is_value
 from polytorch.data.files.table import Selection, Table
 from polytorch.data.schema import Column, Schema, numbered
 from polytorch.data.settings import DataSettings, ReadSettings
@@ -21,19 +21,17 @@ def select_for_training(table: Table, settings: DataSettings) -> Selection:
             "it reads text in just that form, with its leading zeros"
         )
     _refuse_unstored_index(table, settings.inputs)
-    targets = [_position(table, name) for name in settings.target]
-    weight = [] if settings.weight is None else [_position(table, settings.weight)]
-    inputs = [_position(table, name) for name in settings.inputs] or _default_inputs(table, targets + weight)
+    targets = [position_of(table, name) for name in settings.target]
+    weight = [] if settings.weight is None else [position_of(table, settings.weight)]
+    inputs = [position_of(table, name) for name in settings.inputs] or _default_inputs(
+        table, targets + weight
+    )
     positions = inputs + targets + weight
     names = _names(
         table, positions, [*numbered("x", len(inputs)), *numbered("y", len(targets)), Column("weight")]
     )
-    for name, position in () if settings.inputs or len(inputs) == 1 else zip(names, inputs, strict=False):
-        if table.mostly_blank(position, beside=targets[0]):
-            raise InputError(
-                f"column {name!r} of {table.label} is blank in most of the first rows, which would be left "
-                "out; fill it in, or list the columns to use in `inputs`"
-            )
+    if not settings.inputs and len(inputs) > 1:
+        _refuse_blank_inputs(table, dict(zip(inputs, names, strict=False)), targets[0])
     columns = []
     for name, position in zip(names, positions, strict=True):
         dated = table.kind(position) in ("date", "time")
@@ -101,14 +99,15 @@ def _unnamed_inputs(table: Table, inputs: Sequence[Column], reading: ReadSetting
         if len(positions) == len(inputs):
             return positions
     trained = [column.position for column in inputs if column.position is not None]
-    if not trained or not len(own) == table.width > max(max(trained), len(trained)):
+    if not trained or len(own) < table.width or table.width <= max(*trained, len(trained)):
         raise InputError(
             f"{table.label} has {table.width} columns but the model takes {len(inputs)}; give just "
             f"{', '.join(column.name for column in inputs)} in that order, "
             "or say which they are with a header or `names`"
         )
     undecided = table.separator == "," and not (reading.separator or reading.decimal)
-    if undecided and any(column.decimal == "," for column in inputs):
+    marks = (table.spelled(position, Column("")).decimal for position in range(table.width))
+    if undecided and any(column.decimal == "," for column in inputs) and not any(marks):
         raise InputError(
             f"the commas in {table.label} may be decimal ones, as in training; set `decimal` or `separator`"
         )
@@ -129,15 +128,30 @@ def _missing_numbers(markers: Sequence[str], column: Column) -> list[float]:
     return [numbers[0] for numbers in readings if numbers]
 
 
+def _refuse_blank_inputs(table: Table, inputs: Mapping[int, str], target: int) -> None:
+    """A small table beside the main one would take most of its rows."""
+    for position, name in inputs.items():
+        if table.mostly_blank(position, beside=target):
+            raise InputError(
+                f"column {name!r} of {table.label} is blank in most of the first rows, which would be left "
+                "out; fill it in, or list the columns to use in `inputs`"
+            )
+
+
+def _is_list(marker: str) -> bool:
+    """Of markers, with a number among them. `Error 5` is a single one, and so is a date."""
+    if is_value(marker) and not is_number(marker):
+        return False
+    if "," in marker and any(is_number(part.strip()) for part in marker.split(",")):
+        return True
+    parts = [part for part in re.findall(r"[^\s,;\[\]]+", marker) if part.lower() not in MARKERS]
+    return parts not in ([], [marker]) and all(map(is_number, parts))
+
+
 def _refuse_joined_markers(markers: Sequence[str], columns: Sequence[Column]) -> None:
     """A list such as -200,-999 would match no cell, and so do nothing."""
     for marker in markers:
-        if any(as_number(marker, each.decimal or ".") is not None for each in columns):
-            continue
-        is_date = is_value(marker) and not is_number(marker)
-        parts = re.findall(r"[^\s,;\[\]]+", marker)
-        enough = any if re.search(r"[,;\[]", marker) else all  # `Error 5` is one marker
-        if not is_date and parts and parts != [marker] and enough(map(is_number, parts)):
+        if _is_list(marker) and all(as_number(marker, each.decimal or ".") is None for each in columns):
             raise InputError(
                 f"`missing_values` has {marker!r}, which is not one number as this file writes them; "
                 "for several, repeat --missing-values, or in a config write a list such as [-200, -999]"
@@ -150,7 +164,7 @@ def _worth_naming(table: Table, unused: Sequence[int]) -> tuple[str, ...]:
     return tuple(name or str(each) for each, name in named if name or not table.starts_empty(each))
 
 
-def _position(table: Table, name: str) -> int:
+def position_of(table: Table, name: str) -> int:
     """A name, or else a position that counts from 0, or back from -1."""
     numeric = re.fullmatch(r"-?\d{1,9}", name)
     if numeric and search(name, table.names or ()) is None and -table.width <= int(name) < table.width:

@@ -27,7 +27,7 @@ STATISTIC = re.compile(
 SUMMARY_ROWS = 4
 UNKNOWN_LABELS = 4  # that may stand within a block of statistics
 FEWEST_SUMMED = 4  # 1, 2, 3 is more likely a sequence than a sum
-MANY_SUMMED = 8  # values of like size and sign, whose sum is evidence whatever the other columns hold
+MANY_SUMMED = 8  # values of like size and sign, whose sum a row seldom meets by chance
 SUM_WITHIN, MEAN_WITHIN = 1e-3, 1e-2  # for cells that were rounded when they were saved
 
 Samples = Sequence[Sequence[str]]  # some cells of each column
@@ -106,12 +106,12 @@ class RunningTotals:
     """Each column's sum and sum of squares, with the first row and the last few that hold a number."""
 
     def __init__(self, width: int) -> None:
-        self.rows, self.sums = 0, np.zeros((2, width))
+        self.rows, self.power_sums = 0, np.zeros((2, width))
         self.first: Row | None = None
         self.last: list[Row] = []
 
     def add(self, matrix: np.ndarray, lines: Sequence[int]) -> None:
-        self.sums += _power_sums(matrix)
+        self.power_sums += _power_sums(matrix)
         if len(matrix) and self.first is None:
             self.first = Row(0, lines[0], *matrix[[0, 1 % len(matrix)]])
         tail = reversed(range(len(matrix))[-TAIL_LINES:])
@@ -129,15 +129,19 @@ def _power_sums(matrix: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def _sum_up(block: Sequence[Row], parts: Sequence[RunningTotals], other_rows: int) -> bool:
-    """Whether these rows hold the sums and means of the others, or one sum that is too large for chance."""
+def _are_totals(block: Sequence[Row], parts: Sequence[RunningTotals], other_rows: int) -> bool:
+    """Whether they hold just the others' sums and means, or two long sums, or one beside ordinary values."""
     values = np.array([row.values for row in block])
-    sums, squares = sum(part.sums for part in parts) - _power_sums(values)
-    summed = is_sum(values, sums) & np.isfinite(values).all(1, keepdims=True)
+    sums, squares = sum(part.power_sums for part in parts) - _power_sums(values)
+    mean, summed = sums / other_rows, is_sum(values, sums) & np.isfinite(values)
     doubled = np.isclose(values, 2 * block[0].beside, rtol=0.1, atol=0)  # such a series ends near its sum
-    fitting = summed | np.isclose(values, sums / other_rows, rtol=MEAN_WITHIN, atol=0)
-    throughout = (summed & ~doubled).any() and (fitting & (values != 0)).all()
-    return bool(throughout or ((summed.sum(0) == 1) & (sums**2 > MANY_SUMMED * abs(squares))).any())
+    fitting = summed | np.isclose(values, mean, rtol=MEAN_WITHIN, atol=0)
+    if (summed & ~doubled).any() and (fitting & (values != 0)).all():
+        return True
+    long_sums = (summed & (summed.sum(0) == 1) & (sums**2 > MANY_SUMMED * abs(squares))).sum(1)
+    ordinary = (values - mean) ** 2 <= squares / other_rows - mean**2
+    needed = np.where((fitting | ordinary).all(1), 1, 2)
+    return bool(((long_sums >= needed) & np.isfinite(values).all(1)).any())
 
 
 def _closing_totals(parts: Sequence[RunningTotals]) -> Row | None:
@@ -149,7 +153,7 @@ def _closing_totals(parts: Sequence[RunningTotals]) -> Row | None:
         for row in part.last
     ]
     for size in range(1, min(len(last), SUMMARY_ROWS) + 1):
-        if (row := last[-size]).position >= FEWEST_SUMMED and _sum_up(last[-size:], parts, row.position):
+        if (row := last[-size]).position >= FEWEST_SUMMED and _are_totals(last[-size:], parts, row.position):
             return row
     return None
 
@@ -171,7 +175,7 @@ def refuse_summed_totals(parts: Sequence[RunningTotals], footer: int | None, lab
     if footer is None and (row := _closing_totals(parts)):
         raise _at_the_bottom(row.line, label, rows - row.position)
     first = next((part.first for part in parts if part.first), None)
-    if first and rows > FEWEST_SUMMED and _sum_up([first], parts, rows - 1):
+    if first and rows > FEWEST_SUMMED and _are_totals([first], parts, rows - 1):
         raise _at_the_top(first.line, label)
 
 

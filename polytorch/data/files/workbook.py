@@ -4,43 +4,87 @@ import csv
 import datetime
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from python_calamine import CalamineError, CalamineWorkbook, MergedCellsNotSupported, SheetVisibleEnum
 
 from polytorch.data.columns import fold
 from polytorch.data.files.cells import as_number, is_value
 from polytorch.data.files.layout import EXAMINED_ROWS
+from polytorch.data.files.selection import position_of
+from polytorch.data.files.text import TextTable
 from polytorch.data.settings import DataSettings, ReadSettings
 from polytorch.errors import InputError
+lazy from polytorch.data.workers import Workers
 
 LONG_DURATION = re.compile(r"(-?)PT(\d+)H(\d\d)M([\d.]+)S")  # as .ods has those that are no time of day
 
 
 type Cells = list[list[Any]]
-type Range = tuple[tuple[int, int], tuple[int, int]]  # its first and last cell, by row and column
 
 
-def open_sheet(path: Path, reading: ReadSettings, wanted: Sequence[str]) -> tuple[str, io.StringIO]:
-    """The name of the sheet that holds the table, and its rows as lines of comma-separated text."""
+class Merged(NamedTuple):
+    """The first and last row and column of a merged cell."""
+
+    top: int
+    left: int
+    bottom: int
+    right: int
+
+
+def open_sheet(
+    path: Path, reading: ReadSettings, wanted: Sequence[str], workers: Workers | None
+) -> TextTable:
+    """The sheet that holds the table."""
     try:
         with path.open("rb") as file:
             workbook = CalamineWorkbook.from_filelike(file)
         name = _choose(workbook, path, reading.sheet, wanted)
-        sheet = _cells(workbook, name, reading.target if isinstance(reading, DataSettings) else ())
+        rows, merged = _cells(workbook, name)
     except CalamineError as error:
         raise InputError(f"{path} is not a readable workbook: {error}") from None
+
+    def as_table() -> TextTable:
+        commas = reading.model_copy(update={"separator": ","})
+        return TextTable(str(path), _as_text(rows, reading.decimal), commas, wanted, workers)
+
+    tall = [each for each in merged if each.top < min(each.bottom, len(rows)) and each.left < len(rows[0])]
+    values = [each for each in tall if is_value(_text(rows[each.top][each.left]))]
+    # A name belongs to the lower row too if it stands beside a heading over other names, and not over units.
+    headings = {each.top for each in merged if each.top == each.bottom and each.left < each.right}
+    for each in set(tall).difference(values):
+        if each.top in headings:
+            _repeat(rows, each, lambda row: True)
+    table = as_table()
+    if values:
+        # A target was observed once, and a row with no value of its own is only layout.
+        targets = reading.target if isinstance(reading, DataSettings) else ()
+        observed = {position_of(table, target) for target in targets}
+        for each in values:
+            if each.left not in observed:
+                _repeat(rows, each, lambda row: any(is_value(_text(cell)) for cell in row))
+        table = as_table()
+    table.sheet = name
+    return table
+
+
+def _repeat(rows: Cells, merged: Merged, belongs: Callable[[list[Any]], bool]) -> None:
+    for row in filter(belongs, rows[merged.top + 1 : merged.bottom + 1]):
+        row[merged.left] = rows[merged.top][merged.left]
+
+
+def _as_text(rows: Cells, decimal: str | None) -> io.StringIO:
+    """Comma-separated, with one line for each row."""
     text = io.StringIO()
     # Numbers that were typed as text have a decimal mark of their own, which the true ones must not decide.
-    typed = (cell for row in sheet for cell in row if isinstance(cell, str) and ("," in cell or "." in cell))
-    unmarked = reading.decimal == "," or any(as_number(cell, ",") is not None for cell in typed)
-    rows = ([_text(cell, unmarked) for cell in row] for row in sheet)
-    csv.writer(text, lineterminator="\n").writerows(rows)
+    typed = (cell for row in rows for cell in row if isinstance(cell, str) and ("," in cell or "." in cell))
+    unmarked = decimal == "," or any(as_number(cell, ",") is not None for cell in typed)
+    csv.writer(text, lineterminator="\n").writerows([_text(cell, unmarked) for cell in row] for row in rows)
     text.seek(0)
-    return name, text
+    return text
 
 
 def _choose(workbook: CalamineWorkbook, path: Path, chosen: str | None, wanted: Sequence[str]) -> str:
@@ -66,40 +110,13 @@ def _top_cells(workbook: CalamineWorkbook, name: str) -> set[str]:
     return {_text(cell) for row in sheet.to_python(nrows=EXAMINED_ROWS) for cell in row}
 
 
-def _cells(workbook: CalamineWorkbook, name: str, targets: Sequence[str]) -> Cells:
+def _cells(workbook: CalamineWorkbook, name: str) -> tuple[Cells, list[Merged]]:
     try:
         sheet = workbook.get_sheet_by_name(name, load_merged_cells=True)
-        merged = sheet.merged_cell_ranges
+        merged = [Merged(*first, *last) for first, last in sheet.merged_cell_ranges]
     except MergedCellsNotSupported:  # in .ods
         sheet, merged = workbook.get_sheet_by_name(name, load_merged_cells=False), []
-    rows = sheet.to_python(skip_empty_area=False)
-    if merged and rows:
-        _fill_merged(rows, merged, _columns_of(rows, targets))
-    return rows
-
-
-def _columns_of(rows: Cells, names: Sequence[str]) -> set[int]:
-    sought, width = set(map(fold, names)), len(rows[0])
-    named = {at for row in rows[:EXAMINED_ROWS] for at, cell in enumerate(row) if fold(str(cell)) in sought}
-    return {at % width for at in range(-width, width) if str(at) in sought} or named
-
-
-def _fill_merged(rows: Cells, merged: Sequence[Range], targets: set[int]) -> None:
-    """A value that is merged over several rows holds for those that have values of their own.
-
-    A target does not, as it was observed once. A name does where it stands beside a heading over other names.
-    """
-    headings = {top for (top, left), (bottom, right) in merged if top == bottom and left < right}
-    for (top, left), (bottom, _) in merged:
-        if not (below := rows[top + 1 : bottom + 1]) or left >= len(rows[top]):
-            continue
-        if is_value(_text(cell := rows[top][left])):
-            valued = (row for row in below if any(is_value(_text(each)) for each in row))
-            below = [] if left in targets else list(valued)
-        elif top not in headings:
-            continue
-        for row in below:
-            row[left] = cell
+    return sheet.to_python(skip_empty_area=False), merged
 
 
 def _text(cell: Any, unmarked: bool = False) -> str:
