@@ -6,7 +6,7 @@ import statsmodels.api as sm
 
 import polytorch
 from polytorch.analysis import evidence
-from polytorch.solvers import exact
+from polytorch.solvers import exact, moments
 from tests import problems
 
 
@@ -14,7 +14,7 @@ from tests import problems
 def plain_passes(monkeypatch):
     """Takes the moments at any size, and lists the times that the design's products were summed after all."""
     calls, products = [], exact._products
-    monkeypatch.setattr(exact, "moments_pay", lambda problem: True)
+    monkeypatch.setattr(moments, "_moments_pay", lambda problem: True)
     monkeypatch.setattr(exact, "_products", lambda *arguments: calls.append(1) or products(*arguments))
     return calls
 

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from polytorch.data.passes import whole_pass
 from polytorch.errors import InputError
-from polytorch.host import Array, as_array, nimble, to_device, to_host
+from polytorch.host import as_array, nimble, to_device, to_host
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.accuracy import LEAST_GAP, Rounding, beyond_precision, gap_unit, rounding_gap
+from polytorch.solvers.augmented import Reweighting, augmented
 from polytorch.solvers.factor import (
     EPSILONS,
     Factor,
@@ -25,20 +26,18 @@ from polytorch.solvers.factor import (
     triangle,
 )
 from polytorch.solvers.huber import estimate_threshold, rests_on_few_rows
-from polytorch.solvers.moments import Moments, moments_pay
+from polytorch.solvers.moments import products_by_moments
 from polytorch.solvers.problem import Problem, Solution
 from polytorch.solvers.products import gram, gram_rows
-from polytorch.threads import in_parallel, thread_count
+from polytorch.threads import thread_count
 
 Method = Literal["auto", "qr", "normal"]
-Reweighting = tuple[int, Tensor, Tensor]  # a target, its present weights and its Huber threshold
 
 EPSILON = EPSILONS[torch.float64]
 TOLERANCE = 1e-6
 ACCURATE = 2e-10  # a gap that needs no refinement
 CHEAP_REFINEMENT = 1e7  # rows · terms², below which refinement is too cheap to skip
 REWEIGHTINGS = 500
-MOMENTS_WITHIN = 1e-14  # of AᵀA, once equilibrated; long sums over the design round about as much
 NORMAL_CUTOFF = 1e-6  # singular values that the normal equations cannot tell from zero
 
 
@@ -128,22 +127,6 @@ def expected_seconds(rows: int, terms: int, device: torch.device) -> float:
     return (rows * (terms**2 / 2 + 100 * terms) + min(rows, terms) * terms**2) / speed
 
 
-def _augmented(problem: Problem, huber: Reweighting | None, rows: Rows) -> Tensor:
-    """The transpose of [design, targets] for these rows, each times the root of its weight."""
-    size = problem.size
-    if size == len(problem.basis.terms):
-        chunk = problem.basis.features(rows.x, spare=problem.targets)
-    else:
-        chunk = problem.contract(problem.basis.features(rows.x))
-        chunk = torch.cat([chunk, chunk.new_empty(problem.targets, len(rows))])
-    nimble(chunk)[size:] = problem.basis.target_rows(rows.y)
-    if huber is not None:
-        target, weights, threshold = huber
-        residual = weights @ chunk[:size] - chunk[size + target]
-        chunk *= (threshold / residual.abs()).clamp(max=1).sqrt()
-    return chunk if rows.weight is None else chunk.mul_(rows.weight.sqrt())
-
-
 def _batches(problem: Problem, size: Callable[[int, torch.device], int] = chunk_rows) -> Iterator[Rows]:
     return problem.data.batches("closed form", size(len(problem.basis.terms), problem.device))
 
@@ -166,7 +149,7 @@ def _by_normal_equations(
         products = _products(problem, huber)
     for chunk in _penalty(problem):
         products = products + chunk @ chunk.T
-    moments = products[:size, size:]
+    with_targets = products[:size, size:]
     factor: Factor | None = problem.cholesky(products[:size, :size].clone(), 1e-6)
     if factor is None:
         if not any_rank:
@@ -174,25 +157,8 @@ def _by_normal_equations(
         norms = require_finite(products).diagonal()[:size].sqrt().clamp(min=1e-150)
         values, vectors = torch.linalg.eigh(products[:size, :size] / norms / norms[:, None])
         factor = problem.spectral(values.clamp(min=0).sqrt()[:, None] * vectors.T * norms, NORMAL_CUTOFF)
-    weights = to_device(factor.newton(nimble(moments)), problem.device)
-    return factor, weights, (products.diagonal()[size:] - (weights * moments).sum(0)).clamp(min=0)
-
-
-def products_by_moments(problem: Problem) -> Tensor | None:
-    """Of [design, targets] with itself. None where moments save no time, or far tails make them cancel."""
-    if not moments_pay(problem):
-        return None
-    size, targets = problem.size, problem.targets
-    design = Moments(problem.basis).gram(_moments(problem).numpy())
-    products = problem.zeros(size + targets, size + targets)
-    products[:size, :size] = torch.from_numpy(problem.contract(problem.contract(design).T))
-    # One pass over the design itself gives the targets' products, and tests the rest on random weights.
-    norms = products.diagonal()[:size].sqrt()
-    probe = torch.from_numpy(np.random.default_rng(0).standard_normal(size)) / norms
-    edge = _products_with(problem, probe)
-    products[:, size:], products[size:] = edge[:, 1:], edge[:, 1:].T
-    error = (products[:size, :size] @ probe - edge[:size, 0]) / norms
-    return products if error.square().mean().sqrt() <= MOMENTS_WITHIN else None
+    weights = to_device(factor.newton(nimble(with_targets)), problem.device)
+    return factor, weights, (products.diagonal()[size:] - (weights * with_targets).sum(0)).clamp(min=0)
 
 
 def _by_qr(problem: Problem, huber: Reweighting | None) -> tuple[Factor, Tensor, Tensor]:
@@ -206,36 +172,16 @@ def _by_qr(problem: Problem, huber: Reweighting | None) -> tuple[Factor, Tensor,
 @whole_pass
 def _products(problem: Problem, huber: Reweighting | None) -> Tensor:
     width = problem.size + problem.targets
-    design = partial(_augmented, problem, huber)
+    design = partial(augmented, problem, huber)
     return problem.data.workers.sum(
         gram(_batches(problem, gram_rows), design, width, torch.float64, problem.device)
     )
 
 
 @whole_pass
-def _moments(problem: Problem) -> Tensor:
-    moments = Moments(problem.basis)
-    own = moments.sum(problem.data.batches("closed form", moments.chunk_rows))
-    return problem.data.workers.sum(torch.from_numpy(own))
-
-
-@whole_pass
-def _products_with(problem: Problem, weights: Tensor) -> Tensor:
-    """Those of the design and the targets with these weights' predictions, and then with the targets."""
-
-    def of_chunk(rows: Rows) -> Array:
-        chunk = _augmented(problem, None, rows).numpy()
-        return chunk @ np.vstack([weights.numpy() @ chunk[: problem.size], chunk[problem.size :]]).T
-
-    total = np.zeros((problem.size + problem.targets, 1 + problem.targets))
-    batches = problem.data.batches("closed form", problem.basis.chunk_rows())
-    return problem.data.workers.sum(torch.from_numpy(sum(in_parallel(of_chunk, batches), total)))
-
-
-@whole_pass
 def _triangle(problem: Problem, huber: Reweighting | None) -> Tensor:
     width = problem.size + problem.targets
-    own = triangle(map(partial(_augmented, problem, huber), _batches(problem)), width, problem.device)
+    own = triangle(map(partial(augmented, problem, huber), _batches(problem)), width, problem.device)
     parts = [part.T for part in problem.data.workers.gather(own)] + _penalty(problem)
     return own if len(parts) == 1 else triangle(parts, width, problem.device)
 
@@ -244,7 +190,7 @@ def _triangle(problem: Problem, huber: Reweighting | None) -> Tensor:
 def _gradient(problem: Problem, weights: Tensor, huber: Reweighting | None) -> tuple[Tensor, Tensor]:
     """Half the gradient and the sum of squares, from the residuals themselves."""
     sums = weights.new_zeros(problem.size + 1, problem.targets)
-    for chunk in map(partial(_augmented, problem, huber), _batches(problem)):
+    for chunk in map(partial(augmented, problem, huber), _batches(problem)):
         design = chunk[: problem.size]
         residual = design.T @ weights - chunk[problem.size :].T
         sums[:-1] += design @ residual

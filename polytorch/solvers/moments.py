@@ -15,11 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from polytorch.data.passes import whole_pass
 from polytorch.host import CPU, Array
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.rows import Rows
 from polytorch.kernels.terms import Term, plan_terms, total_degree
+from polytorch.solvers.augmented import augmented
 from polytorch.solvers.problem import Problem
 from polytorch.threads import in_parallel
 
@@ -28,9 +31,27 @@ VALUE_COST, ENTRY_COST, TERM_COST = 100, 1_000, 2e6
 LEAST_GAIN = 1.5  # as the work is wasted where the moments prove too coarse
 MAX_MOMENTS, MAX_HALF = 2_000_000, 12_000  # these bound the memory
 CHUNK_VALUES, MOST_ROWS = 3 * 2**20, 2_048  # past the cache, as a chunk takes hundreds of calls into NumPy
+MOMENTS_WITHIN = 1e-14  # of AᵀA, once equilibrated; long sums over the design round about as much
 
 
-def moments_pay(problem: Problem) -> bool:
+def products_by_moments(problem: Problem) -> Tensor | None:
+    """Of [design, targets] with itself. None where moments save no time, or far tails make them cancel."""
+    if not _moments_pay(problem):
+        return None
+    size, targets = problem.size, problem.targets
+    design = Moments(problem.basis).gram(_moments(problem).numpy())
+    products = problem.zeros(size + targets, size + targets)
+    products[:size, :size] = torch.from_numpy(problem.contract(problem.contract(design).T))
+    # One pass over the design itself gives the targets' products, and tests the rest on random weights.
+    norms = products.diagonal()[:size].sqrt()
+    probe = torch.from_numpy(np.random.default_rng(0).standard_normal(size)) / norms
+    edge = _products_with(problem, probe)
+    products[:, size:], products[size:] = edge[:, 1:], edge[:, 1:].T
+    error = (products[:size, :size] @ probe - edge[:size, 0]) / norms
+    return products if error.square().mean().sqrt() <= MOMENTS_WITHIN else None
+
+
+def _moments_pay(problem: Problem) -> bool:
     """Whether they are the quicker way to AᵀA."""
     terms, rows = problem.basis.terms, problem.survey.rows
     inputs, twice, size = terms.inputs, 2 * terms.degree, len(terms)
@@ -131,3 +152,23 @@ class Moments:
         power = own // base**column % base
         up, down = keys.searchsorted(own + unit), keys.searchsorted(own - unit * (power > 0))
         return [up, down, self._shift[power, column], self._coupling[power, column]]
+
+
+@whole_pass
+def _moments(problem: Problem) -> Tensor:
+    moments = Moments(problem.basis)
+    own = moments.sum(problem.data.batches("closed form", moments.chunk_rows))
+    return problem.data.workers.sum(torch.from_numpy(own))
+
+
+@whole_pass
+def _products_with(problem: Problem, weights: Tensor) -> Tensor:
+    """Those of the design and the targets with these weights' predictions, and then with the targets."""
+
+    def of_chunk(rows: Rows) -> Array:
+        chunk = augmented(problem, None, rows).numpy()
+        return chunk @ np.vstack([weights.numpy() @ chunk[: problem.size], chunk[problem.size :]]).T
+
+    total = np.zeros((problem.size + problem.targets, 1 + problem.targets))
+    batches = problem.data.batches("closed form", problem.basis.chunk_rows())
+    return problem.data.workers.sum(torch.from_numpy(sum(in_parallel(of_chunk, batches), total)))
