@@ -221,6 +221,12 @@ def test_a_level_that_is_the_sum_of_the_lower_ones_is_no_total(doses, save):
     assert open_path(save("x,y\n" + "".join(f"{x},{at}\n" for at, x in enumerate(doses)))).span == len(doses)
 
 
+def test_rows_without_numbers_do_not_hide_totals_at_the_top(save):
+    path = save("n,x,y\nAll,3,50\n" + "".join(f"r,{x},10\n" for x in range(1, 6)) + "Source: lab,,\n" * 2)
+    with pytest.raises(InputError, match=r"line 2 .*totals"):
+        open_path(path)
+
+
 def test_a_default_input_may_not_take_most_of_the_rows(save):
     path = save("n,x,y,,value\n" + SQUARES.replace("\n", ",,\n").replace(",,\n", ",,0.5\n", 3))
     with pytest.raises(InputError, match=r"'value' .*blank in most.*`inputs`"):

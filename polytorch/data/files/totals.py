@@ -110,6 +110,7 @@ class RunningTotals:
         self.first: Row | None = None
         self.last: list[Row] = []
 
+    @np.errstate(all="ignore")
     def add(self, matrix: np.ndarray, lines: Sequence[int]) -> None:
         self.power_sums += _power_sums(matrix)
         if len(matrix) and self.first is None:
@@ -121,7 +122,6 @@ class RunningTotals:
         self.rows += len(matrix)
 
 
-@np.errstate(all="ignore")
 def _power_sums(matrix: np.ndarray) -> np.ndarray:
     if np.isnan(sums := np.einsum("ij->j", matrix)).any():
         sums = np.einsum("ij->j", matrix := np.nan_to_num(matrix))
@@ -144,15 +144,20 @@ def _are_totals(block: Sequence[Row], parts: Sequence[RunningTotals], other_rows
     return bool(((long_sums >= needed) & np.isfinite(values).all(1)).any())
 
 
-def _closing_totals(parts: Sequence[RunningTotals]) -> Row | None:
-    """The first of the rows at the end that sum up those above."""
+def _last_rows(parts: Sequence[RunningTotals]) -> list[Row]:
+    """Of those that hold a number, with their positions among all parts' rows."""
     starts = accumulate((part.rows for part in parts), initial=0)
-    last = [
+    return [
         row._replace(position=start + row.position)
         for start, part in zip(starts, parts, strict=False)
         for row in part.last
-    ]
-    for size in range(1, min(len(last), SUMMARY_ROWS) + 1):
+    ][-SUMMARY_ROWS:]
+
+
+def _closing_totals(parts: Sequence[RunningTotals]) -> Row | None:
+    """The first of the rows at the end that sum up those above."""
+    last = _last_rows(parts)
+    for size in range(1, len(last) + 1):
         if (row := last[-size]).position >= FEWEST_SUMMED and _are_totals(last[-size:], parts, row.position):
             return row
     return None
@@ -171,11 +176,12 @@ def refuse_summed_last(matrix: np.ndarray, locate: Callable[[int], str]) -> None
 
 def refuse_summed_totals(parts: Sequence[RunningTotals], footer: int | None, label: str) -> None:
     """Notices rows at either end that sum up the others. Each worker brings one part."""
-    rows = sum(part.rows for part in parts)
+    end = max((row.position for row in _last_rows(parts)), default=0)
+    if end < FEWEST_SUMMED:
+        return
     if footer is None and (row := _closing_totals(parts)):
-        raise _at_the_bottom(row.line, label, rows - row.position)
-    first = next((part.first for part in parts if part.first), None)
-    if first and rows > FEWEST_SUMMED and _are_totals([first], parts, rows - 1):
+        raise _at_the_bottom(row.line, label, sum(part.rows for part in parts) - row.position)
+    if _are_totals([first := next(part.first for part in parts if part.first)], parts, end):
         raise _at_the_top(first.line, label)
 
 
