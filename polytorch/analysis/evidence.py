@@ -15,8 +15,9 @@ from polytorch.kernels.basis import Scales
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.settings import FitSettings
-from polytorch.solvers.exact import CHEAP_REFINEMENT, EPSILON, products_by_moments
+from polytorch.solvers.exact import CHEAP_REFINEMENT, EPSILON
 from polytorch.solvers.factor import MAX_CONDITION, Factor, cholesky, chunk_rows, triangle
+from polytorch.solvers.moments import products_by_moments
 from polytorch.solvers.problem import Problem, Solution
 from polytorch.solvers.products import gram, gram_rows
 

@@ -57,10 +57,14 @@ def _moments_pay(problem: Problem) -> bool:
     inputs, twice, size = terms.inputs, 2 * terms.degree, len(terms)
     if problem.device != CPU or (twice + 1) ** (inputs + 1) >= 2**63:  # a moment's key must fit an integer
         return False
-    count, *halves = (math.comb(each + twice, twice) for each in (inputs, (inputs + 1) // 2, inputs // 2))
+    count, *halves = (_count(each, terms.degree) for each in (inputs, (inputs + 1) // 2, inputs // 2))
     cost = rows * (count + VALUE_COST * (sum(halves) + size)) + ENTRY_COST * size**2 + TERM_COST * size
     plain = rows * (size**2 / 2 + VALUE_COST * size)
     return count <= MAX_MOMENTS and halves[0] <= MAX_HALF and LEAST_GAIN * cost < plain
+
+
+def _count(inputs: int, degree: int) -> int:
+    return math.comb(inputs + 2 * degree, inputs)
 
 
 class Moments:
@@ -90,8 +94,8 @@ class Moments:
 
     def sum(self, batches: Iterable[Rows]) -> Array:
         """The moments of these rows. Those of several workers add up."""
-        left, right = range(len(self._left.terms)), range(len(self._right.terms))
-        total = np.zeros(sum(len(left[down]) * len(right[across]) for down, across in self._blocks))
+        terms = self._basis.terms
+        total = np.zeros(_count(terms.inputs, terms.degree))
         for part in in_parallel(self._of_chunk, batches):
             total += part
         return total
@@ -110,21 +114,20 @@ class Moments:
         """
         terms = self._basis.terms
         base = 2 * terms.degree + 1
-        places = base ** np.arange(terms.inputs)
-        units = places + base**terms.inputs  # powers are the digits of a key, and their sum leads
+        leading = base**terms.inputs  # powers are the digits of a key, and their sum comes first
+        units = base ** np.arange(terms.inputs) + leading
         left, right = (half.terms.powers @ units for half in (self._left, self._right))
         keys = np.concatenate([left[down, None] + right[across] for down, across in self._blocks], None)
         order = keys.argsort()
         keys = keys[order]
-        ends = keys.searchsorted(
-            np.arange(base, 0, -1) * base**terms.inputs
-        )  # needed by a term, by its degree
+        ends = keys.searchsorted(np.arange(base, 0, -1) * leading)  # how many a term needs, by its degree
         steps = [self._step(keys, ends[1], column, units[column], base) for column in range(terms.inputs)]
         wanted = keys.searchsorted(terms.powers @ units)
         position = {term: index for index, term in enumerate(terms.factors)}
         gram = np.empty((len(terms), len(terms)))
-
-        def visit(term: Term, products: Array) -> None:
+        pending: list[tuple[Term, Array]] = [((), moments[order])]
+        while pending:
+            term, products = pending.pop()
             gram[position[term]] = products[wanted]
             for column in range(term[-1][0] + 1 if term else 0, terms.inputs):
                 before, current = None, products
@@ -138,9 +141,7 @@ class Moments:
                     if before is not None:
                         following -= self._coupling[power - 1, column] * before[:end]
                     before, current = current, following
-                    visit(grown, current)
-
-        visit((), moments[order])
+                    pending.append((grown, current))
         gains = self._basis.term_gains().numpy()
         gram *= gains
         gram *= gains[:, None]

@@ -147,7 +147,7 @@ class Parser:
         if given != names and sorted(given) == sorted(names):
             raise InputError(
                 f"{self._place(record.line)} names the columns in another order; "
-                "keep to one, or set `comments` to true if the rows below it do"
+                "give every row the same order, or set `comments` to true if that line is only a comment"
             )
 
     def _drop_footer(self, records: list[Record]) -> None:
