@@ -31,6 +31,7 @@ REACH = 4
 # What counts is really how far the highest power grows: up to `GROWTH` on any row, and up to `SEEN_GROWTH` on
 # those of the rough sample. That rule serves where a scan is dear beside what it saves, or costs nothing.
 LONG_ROWS, GROWTH, SEEN_GROWTH = 2**18, 256, 40
+LESSER_GROWTH = 16  # such a tail is worth no scan of its own, but slows descent if the scan leaves it out
 TAIL_ROWS, TAIL_SHARE = 6_000, 0.02  # at least this many then stray, and at most four times as many
 
 
@@ -100,19 +101,24 @@ def _box(central: Array, reach: float) -> Array:
 
 
 def _box_for_degree(survey: Survey, rough: NDArray[Any], central: Array, median: Array, degree: int) -> Array:
-    """Wider for a low degree. Where the rough sample shows a heavy tail, it cuts that off."""
+    """Wider for a low degree. If the rough sample shows a heavy tail, it cuts that off, and lesser ones."""
     floor, ceiling = box = _box(central, max(GROWTH ** (1 / degree), REACH))
-    lowest, highest = median + SEEN_GROWTH ** (1 / degree) * (central - median)
-    if len(suspects := np.flatnonzero((survey.inputs.low < lowest) | (survey.inputs.high > highest))):
-        values = np.sort(rough.T[suspects])
+
+    def tails(least: Array, most: Array, growth: float) -> NDArray[np.bool]:
+        lowest, highest = median + growth ** (1 / degree) * (central - median)
+        return np.array([least < lowest, most > highest])
+
+    least, most = survey.inputs.low, survey.inputs.high
+    if not tails(least, most, SEEN_GROWTH).any():
+        return box
+    values = np.sort(rough.T)
+    if len(rough) >= ROUGH_ROWS:  # or else they are too few to be sure of showing a tail
         least, most = values[:, 0], values[:, -1]
-        if len(rough) < ROUGH_ROWS:  # too few to be sure of showing a tail
-            least, most = survey.inputs.low[suspects], survey.inputs.high[suspects]
-        below, above = least < lowest[suspects], most > highest[suspects]
-        share = min(TAIL_ROWS / survey.rows, TAIL_SHARE) / max(below.sum() + above.sum(), 1)
-        depth, low, high = math.ceil(share * len(rough)), suspects[below], suspects[above]
-        floor[low] = floor[low].clip(values[below, depth], values[below, 4 * depth])
-        ceiling[high] = ceiling[high].clip(values[above, -1 - 4 * depth], values[above, -1 - depth])
+    if tails(least, most, SEEN_GROWTH).any():
+        low, high = cut = tails(least, most, LESSER_GROWTH)
+        depth = math.ceil(min(TAIL_ROWS / survey.rows, TAIL_SHARE) / cut.sum() * len(rough))
+        floor[low] = floor[low].clip(values[low, depth], values[low, 4 * depth])
+        ceiling[high] = ceiling[high].clip(values[high, -1 - 4 * depth], values[high, -1 - depth])
     return box
 
 
