@@ -111,9 +111,10 @@ def _box_for_degree(survey: Survey, rough: NDArray[Any], central: Array, median:
     least, most = survey.inputs.low, survey.inputs.high
     if not tails(least, most, SEEN_GROWTH).any():
         return box
-    values = np.sort(rough.T)
+    suspects, values = tails(least, most, LESSER_GROWTH).any(0), np.zeros(rough.T.shape)
+    values[suspects] = np.sort(rough.T[suspects])
     if len(rough) >= ROUGH_ROWS:  # or else they are too few to be sure of showing a tail
-        least, most = values[:, 0], values[:, -1]
+        least, most = np.where(suspects, values[:, 0], least), np.where(suspects, values[:, -1], most)
     if tails(least, most, SEEN_GROWTH).any():
         low, high = cut = tails(least, most, LESSER_GROWTH)
         depth = math.ceil(min(TAIL_ROWS / survey.rows, TAIL_SHARE) / cut.sum() * len(rough))
