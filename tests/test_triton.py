@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -68,8 +69,8 @@ def compile_for(architecture, case, monkeypatch):
     return compiled
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("architecture", SHARED_KIB)
+# Every shape for the usual card and for one with the least shared memory; the others differ in `tl.dot`.
+@pytest.mark.parametrize(("architecture", "shape"), [*product((86, 90), SHAPES), (80, "wide"), (89, "wide")])
 def test_kernels_compile(architecture, shape, monkeypatch):
     compiled = compile_for(architecture, SHAPES[shape], monkeypatch)
     assert {"summarise", "predict", "accumulate"} <= {kernel.name for kernel in compiled}
