@@ -92,6 +92,12 @@ def test_odd_names_stay_text(save):
             {"names": [*"xyz"]},
             [[1, 3, 2], [4, 6, 5]],
         ),
+        (
+            '"x","y","note"\n"1",5,2,\n"2",7,4,\n',
+            "3 names but the rows have 4.*`names`",
+            {"names": ["row", "x", "y", "note"], "inputs": "x"},
+            [[5, 2], [7, 4]],
+        ),
         ('x,y\n1,"1,234"\n', "'1,234'.*`decimal`", {"decimal": "."}, [[1, 1234]]),
         ("x;y\n1;1.234\n", "'1.234'.*`decimal`", {"decimal": ","}, [[1, 1234]]),
         (

@@ -84,6 +84,8 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
 
     width = max((row.filled for row in body if len(row.cells) == fields), default=0)
     named = 0 if header is None or reading.names else len(header.cells)
+    if header and body and named == fields - 1 and _are_from_r(lines, header, body[0]):
+        width = fields
     if header and named and (named < width or (separator == SPACE and named > width > 0)):
         raise InputError(
             f"line {header.line} of {label} has {named} names but the rows have {width} fields; "
@@ -163,6 +165,12 @@ def _has_hash_labels(records: Sequence[Record], fields: int) -> bool:
     return all(each.starts_with("#") for each in valued) and any(
         resembles_row(each, fields) for each in valued
     )
+
+
+def _are_from_r(lines: Sequence[str], header: Record, row: Record) -> bool:
+    """R quotes names but not numbers, and gives row names no heading. A last, empty cell is then a column."""
+    names, cells = lines[header.line - 1], lines[row.line - 1]
+    return names[0] == cells[0] == '"' and cells.count('"') < 2 * row.filled
 
 
 def _names_a_count(record: Record, fields: int, sought: set[str]) -> bool:
