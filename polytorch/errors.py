@@ -1,8 +1,11 @@
 """Errors and warnings. Each message is one line that names the cause and what to change."""
 
-import sys
+import contextlib
+import os
 import warnings
-from types import FrameType
+from pathlib import Path
+
+_NOT_THE_USERS = f"{Path(__file__).parent}{os.sep}", contextlib.__file__.removesuffix(".py")
 
 
 class PolytorchError(Exception):
@@ -35,8 +38,4 @@ class ExtrapolationWarning(PolytorchWarning):
 
 def warn(message: str, category: type[PolytorchWarning] = PolytorchWarning) -> None:
     """Issue a warning that points at the user's line, however deep in the package we are."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(("polytorch.", "contextlib")):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(message, category, skip_file_prefixes=_NOT_THE_USERS)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
@@ -56,7 +56,7 @@ def fit(
             with fitting(), suppress(WrongGuess):
                 return train(Job.survey(source, parsed, guessing=True).with_degree())
         return fit_source(source, parsed, Logger(), model)
-    return fit_source(source, parsed, TensorBoardLogger(Path(log_dir)), model)
+    return fit_source(source, parsed, TensorBoardLogger(Path(log_dir).expanduser()), model)
 
 
 def fit_source(
@@ -98,6 +98,8 @@ def closed_form(
     `method` is "normal" (the normal equations), "qr" (slower, and accurate where they are not) or "auto",
     the cheaper one that is accurate enough. It wins over `fit` on small data and with many targets.
     """
+    if method not in get_args(Method):
+        raise InputError(f"method should be one of {', '.join(get_args(Method))}, not {method!r}")
     parsed = _parse(degree, settings, None)
     job = Job.prepare(as_source(x, y, sample_weight, log=log), parsed)
     result = solve(job, method)

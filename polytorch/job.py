@@ -18,8 +18,7 @@ from polytorch.host import CPU
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.reference import Kernels
-from polytorch.kernels.terms import count_terms, refuse_too_large
-from polytorch.model.planning import asked_limits, carried_terms, fit_basis
+from polytorch.model.planning import asked_count, asked_limits, carried_terms, fit_basis
 from polytorch.model.polynomial import Polynomial
 from polytorch.settings import FitSettings
 from polytorch.solvers.excerpts import takes_stripes
@@ -107,9 +106,7 @@ class Job:
         inputs, search = len(source.schema.inputs), settings.degree == "auto"
         if search:
             settings = settings.model_copy(update={"degree": highest_degree(settings, source)})
-        limits = asked_limits(settings, inputs)
-        refuse_too_large(limits, max(limits), settings.interactions)
-        terms = count_terms(limits, max(limits), settings.interactions)
+        limits, terms = asked_limits(settings, inputs), asked_count(settings, inputs)
         device = choose_device(settings.device, source.device, source.span * terms)
         kernels = choose_kernels(
             device, source.span, terms, len(source.schema.targets), settings.loss == "huber"

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from polytorch.errors import InputError
 
 MAX_DEGREE = 100
+EXACT_GAP = 1e-6  # what counts as the exact answer
 PLAIN = {int, float, bool, str, type(None)}
 # What other libraries call things, where the spelling is no guide.
 OTHER_NAMES = {"lr": "learning_rate", "alpha": "l2", "deg": "degree", "order": "degree"} | dict.fromkeys(
@@ -146,7 +147,7 @@ class TrainSettings(Settings):
     tolerance: float | None = Field(default=None, gt=0)
     """The gap to stop at: 1e-6 for `conjugate`, 0.1 for `sgd` and `adam`."""
     epochs: int | None = Field(default=None, ge=1)
-    """The most training passes: 200 for `conjugate` (2,000 with `huber`), 10 for `sgd` and `adam`."""
+    """The most training passes: 200 for `conjugate` (2,000 with `huber`), else 10, or more on few rows."""
     batch_size: int | None = Field(default=None, ge=1)
     """Rows per mini-batch, by default enough for about 2,000 steps. `conjugate` sizes its own."""
     learning_rate: float | None = Field(default=None, gt=0)
@@ -164,7 +165,7 @@ class TrainSettings(Settings):
 
     @property
     def target_gap(self) -> float:
-        return self.tolerance or (1e-6 if self.optimizer == "conjugate" else 0.1)
+        return self.tolerance or (EXACT_GAP if self.optimizer == "conjugate" else 0.1)
 
     @property
     def max_epochs(self) -> int:
@@ -202,4 +203,6 @@ class FitSettings(ModelSettings, TrainSettings, RunSettings, RowSettings):
     def _reject_unused(self) -> Self:
         if self.optimizer == "conjugate" and self.patience is not None:
             raise ValueError("patience applies to sgd and adam; conjugate stops at the optimum")
+        if self.patience is not None and not self.validation:
+            raise ValueError("patience needs held-out rows; set validation, for example to 0.2")
         return self

@@ -15,8 +15,8 @@ from polytorch.data.screening import HOW_TO_DROP
 from polytorch.data.source import Resident
 from polytorch.errors import InputError
 from polytorch.fitting import fit
-from polytorch.kernels.terms import Terms, plan_terms
-from polytorch.model.planning import asked_limits
+from polytorch.kernels.terms import Terms
+from polytorch.model.planning import asked_terms
 from polytorch.prediction import predict
 from polytorch.settings import Scaling
 
@@ -131,9 +131,7 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _asked_terms(self) -> Terms:
         check_is_fitted(self)
         model = self.result_.model
-        return plan_terms(
-            asked_limits(model.settings, model.inputs), model.degree, model.settings.interactions
-        )
+        return asked_terms(model.settings, model.inputs)
 
     def _coefficients(self) -> np.ndarray:
         asked, fitted = self._asked_terms().factors, self.result_.expansion.coefficients

@@ -20,8 +20,6 @@ import numpy as np
 import torch
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
-from polytorch.ahead import map_ahead
-
 Undo = Callable[[], object]
 
 UNTHREADED_VALUES = 4_096
@@ -107,7 +105,10 @@ def in_parallel[Item, Answer](function: Callable[[Item], Answer], items: Iterabl
     if threads == 1 or len(first) < 2:
         yield from map(function, chain(first, items))
     else:
-        yield from map_ahead(function, chain(first, items), _pool(threads), threads)
+        context = copy_context()
+        yield from _pool(threads).map(
+            lambda item: context.copy().run(function, item), chain(first, items), buffersize=threads
+        )
 
 
 def _set_torch_threads(count: int, undo: list[Undo]) -> None:

@@ -8,13 +8,13 @@ from polytorch.analysis.degree import note_on_search
 from polytorch.analysis.evidence import gather_evidence
 from polytorch.analysis.metrics import measure_gap, predictor, squared_errors
 from polytorch.analysis.targets import PerTarget, per_target
-from polytorch.errors import InputError
 from polytorch.host import Array, as_array, nimble, to_host
 from polytorch.job import Job
 from polytorch.kernels.reference import Kernels
 from polytorch.model.polynomial import Polynomial
 from polytorch.model.scaling import target_figures
 from polytorch.result import Result
+from polytorch.settings import FitSettings
 from polytorch.solvers.conjugate import Conjugate
 from polytorch.solvers.exact import Method, expected_seconds, solve_exactly
 from polytorch.solvers.factor import MAX_FACTORED_TERMS, refuse_unfactorable
@@ -32,8 +32,6 @@ def train(
 ) -> Result:
     """Descend, and check against the closed form if the settings ask. `exact` is one solved earlier."""
     settings, logger = job.settings, logger or Logger()
-    if settings.patience is not None and job.selection.validation is None:
-        raise InputError("patience needs held-out rows; set validation, for example to 0.2")
     data = job.selection.training.data
     clock = data.journal.clock
     started, kept_scaling = clock(), model is not None and bool(model.scaled)
@@ -45,7 +43,9 @@ def train(
     notes = []
     if exact is None and settings.check:
         if settings.check == "auto" and (
-            reason := why_not_check(problem.survey.rows, problem.size, problem.device)
+            reason := why_not_check(
+                problem.survey.rows, problem.size, problem.targets, problem.device, settings
+            )
         ):
             notes.append(reason)
         else:
@@ -98,11 +98,13 @@ def solve(job: Job, method: Method = "auto", **changes: object) -> Result:
     return result
 
 
-def why_not_check(rows: int, terms: int, device: torch.device) -> str | None:
+def why_not_check(
+    rows: int, terms: int, targets: int, device: torch.device, settings: FitSettings
+) -> str | None:
     """Why `check: auto` skips the closed form of a problem this large, if it does."""
     if terms > MAX_FACTORED_TERMS:
         return f"not checked: the closed form is limited to {MAX_FACTORED_TERMS:,} terms"
-    seconds = expected_seconds(rows, terms, device)
+    seconds = expected_seconds(rows, terms, device, targets if settings.loss == "huber" else 0)
     if seconds > CHECK_SECONDS:
         cost = f"the closed form could take about {seconds / 60:.0f} min"
         return f"not checked: {cost}; ask with check=true or --check"

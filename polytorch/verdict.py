@@ -3,10 +3,10 @@
 from polytorch.data.coverage import Coverage
 from polytorch.data.schema import Schema
 from polytorch.errors import ConvergenceWarning, RankWarning, warn
-from polytorch.kernels.terms import count_terms
-from polytorch.model.planning import asked_limits
+from polytorch.model.planning import asked_count, asked_limits
 from polytorch.model.polynomial import Polynomial
 from polytorch.result import Result
+from polytorch.settings import EXACT_GAP
 from polytorch.solvers.accuracy import LEAST_GAP
 
 
@@ -22,9 +22,7 @@ def warn_about(result: Result, coverage: Coverage, kept_scaling: bool = False) -
         at for at in _cut_inputs(model) if at not in coverage.levels or coverage.levels[at].tolist() != [0, 1]
     ]
     if cut or result.rank < result.terms:
-        asked = count_terms(
-            asked_limits(model.settings, model.inputs), model.degree, model.settings.interactions
-        )
+        asked = asked_count(model.settings, model.inputs)
         terms = asked - (not model.settings.intercept) if result.rank == result.terms else result.terms
         causes = [_left_out(model, result.schema, column) for column in cut[:3]]
         if result.rank < result.terms:
@@ -43,9 +41,10 @@ def warn_about(result: Result, coverage: Coverage, kept_scaling: bool = False) -
 
 def _shortfall(result: Result, kept_scaling: bool) -> str | None:
     settings = result.settings
-    tolerance = settings.target_gap
+    descended = result.method == settings.optimizer  # the closed form heeds no setting of descent
+    tolerance = settings.target_gap if descended else EXACT_GAP
     if result.status == "precision-limited":
-        if settings.precision == "float32":
+        if descended and settings.precision == "float32":
             advice = "use precision: auto, or raise tolerance"
         elif tolerance < 5 * LEAST_GAP:
             advice = f"raise tolerance to {5 * LEAST_GAP:g} or more"
@@ -55,7 +54,8 @@ def _shortfall(result: Result, kept_scaling: bool) -> str | None:
             advice = "the model's scaling may not suit these data, so call fit_scaling on them first"
         else:
             advice = "lower degree, or remove or transform extreme rows and nearly dependent inputs"
-            advice += ", even out any weights, or try closed_form" * (settings.loss == "huber")
+            if settings.loss == "huber":
+                advice += ", even out any weights" + ", or try closed_form" * descended
         return f"the fit is precision-limited: rounding keeps it from a sure gap of {tolerance:g}; {advice}"
     if result.status == "out of epochs":
         advice = "raise epochs" + ("" if result.method == "conjugate" else ", or use optimizer: conjugate")

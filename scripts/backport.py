@@ -33,8 +33,8 @@ class _Rewriter(ast.NodeTransformer):
         self._modules = modules
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if ast.unparse(node.func) == "map":
-            node.keywords.clear()  # `strict` is new
+        if ast.unparse(node.func).rpartition(".")[2] == "map":
+            node.keywords.clear()  # `strict` and `buffersize` are new
         return self.generic_visit(node)
 
     def visit_Name(self, node: ast.Name) -> ast.expr:

@@ -255,3 +255,16 @@ def test_an_override_pins_a_key_that_is_swept_in_a_group():
         ("sgd", 50),
         ("adam", 50),
     ]
+
+
+@pytest.mark.parametrize("solvers", [["descent", "closed-form"], ["closed-form", "descent"]])
+def test_a_shared_closed_form_keeps_its_warnings(solvers):
+    a = np.linspace(0, 1, 30)
+    np.savetxt("rows.csv", np.c_[a, 2 * a, np.cos(a)], delimiter=",", header="a,b,y", comments="")
+    comparison = compare({"solver": solvers}, data={"path": "rows.csv", "target": "y"})
+    assert [len(each) for each in column(comparison, "warnings")] == [1, 1]
+
+
+def test_a_trial_has_a_file_or_synthetic_rows():
+    with pytest.raises(polytorch.InputError, match="sweep only one"):
+        compare({"data.synthetic.rows": [100, 200], "data.path": ["rows.csv"]}, data={"target": "y"})

@@ -18,6 +18,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import polytorch
 from polytorch import ConvergenceWarning, InputError, RankWarning
 from polytorch.fitting import fitting
+from polytorch.host import CPU
+from polytorch.solvers.exact import expected_seconds
 from polytorch.threads import calculating, thread_count
 from tests import problems
 
@@ -282,3 +284,19 @@ def test_fits_run_in_a_worker_forked_after_a_fit():
     expected = rmse_of(0)
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(rmse_of, [0]).get(timeout=30) == pytest.approx(expected, rel=1e-10)
+
+
+@pytest.mark.parametrize("settings", [{"loss": "huber"}, {"precision": "float32"}, {"optimizer": "adam"}])
+def test_the_closed_form_blames_no_setting_of_descent(settings):
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, 200)
+    y = x**2 + 0.1 * random.normal(size=200)
+    with pytest.warns(polytorch.ConvergenceWarning, match="gap of 1e-06; use scaling: orthonormal"):
+        polytorch.closed_form(2000 + 10 * x, y, 4, scaling="none", **settings)
+
+
+def test_an_automatic_check_counts_hubers_many_solves(monkeypatch):
+    x = np.linspace(0, 1, 200)
+    monkeypatch.setattr("polytorch.training.CHECK_SECONDS", 2 * expected_seconds(200, 3, CPU, 0))
+    assert polytorch.fit(x, np.cos(9 * x), 2, check="auto").gap < 1e-6
+    assert polytorch.fit(x, np.cos(9 * x), 2, check="auto", loss="huber").gap is None

@@ -275,6 +275,7 @@ def test_a_constant_model_and_a_constant_target():
         {"sample_weight": 0},
         {"sample_weight": "b"},
         {"level": "high"},
+        {"level": [0.9, 0.95]},
     ],
 )
 def test_bad_interval_arguments_are_named(wrong):

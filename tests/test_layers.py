@@ -10,9 +10,7 @@ MODULES = {
     for file in (ROOT / "polytorch").rglob("*.py")
 }
 LAYERS = ["cli", "experiment", "top", "report", "analysis", "solvers", "model", "data", "kernels", "base"]
-PLACED = {"__main__": "cli"} | dict.fromkeys(
-    ["settings", "errors", "threads", "host", "atomic", "ahead"], "base"
-)
+PLACED = {"__main__": "cli"} | dict.fromkeys(["settings", "errors", "threads", "host", "atomic"], "base")
 
 
 def layer(module):

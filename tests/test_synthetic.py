@@ -7,7 +7,7 @@ import torch
 from polytorch.data import synthetic
 from polytorch.data.opening import open_source
 from polytorch.data.settings import DataSettings, SyntheticSettings
-from polytorch.data.synthetic import Synthetic
+from polytorch.data.synthetic import Synthetic, planted
 from polytorch.errors import InputError
 from polytorch.kernels.rows import Rows
 
@@ -33,12 +33,12 @@ def test_functions_follow_their_formulas(function):
 
 def test_the_random_polynomial_has_the_coefficients_that_it_reports():
     source, rows = draw(function="polynomial", inputs=3, degree=4, rows=50, noise=0)
-    coefficients = source.coefficients()
+    coefficients = planted(source.settings)
     assert len(coefficients) == math.comb(7, 3)
     expected = sum(value * (rows.x.numpy() ** powers).prod(1) for powers, value in coefficients.items())
     np.testing.assert_allclose(rows.y[:, 0], expected, atol=1e-12)
-    assert draw(function="cubic")[0].coefficients() == {(0,): 5, (1,): -3, (2,): 2, (3,): 1}
-    assert draw(function="sine")[0].coefficients() is None
+    assert planted(draw(function="cubic")[0].settings) == {(0,): 5, (1,): -3, (2,): 2, (3,): 1}
+    assert planted(draw(function="sine")[0].settings) is None
 
 
 @pytest.mark.parametrize(

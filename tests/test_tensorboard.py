@@ -119,3 +119,10 @@ def test_a_file_in_place_of_the_folder_is_named(tmp_path):
     with pytest.raises(InputError, match=r"cannot write events to .*taken"):
         polytorch.fit(X[:100], Y[:100], 1, log_dir=tmp_path / "taken")
     assert (tmp_path / "taken").read_text() == "kept"
+
+
+def test_the_folder_may_start_with_a_tilde(tmp_path, monkeypatch, no_pictures):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    polytorch.fit(X[:100], Y[:100], 1, log_dir="~/events")
+    assert list(tmp_path.glob("home/events/*tfevents*"))

@@ -14,9 +14,9 @@ from polytorch.host import CPU, empty, nimble, to_device
 from polytorch.kernels.basis import Scales
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
-from polytorch.settings import FitSettings
-from polytorch.solvers.exact import CHEAP_REFINEMENT, EPSILON
-from polytorch.solvers.factor import MAX_CONDITION, Factor, cholesky, chunk_rows, triangle
+from polytorch.settings import EXACT_GAP, FitSettings
+from polytorch.solvers.exact import CHEAP_REFINEMENT
+from polytorch.solvers.factor import EPSILON, MAX_CONDITION, Factor, cholesky, chunk_rows, triangle
 from polytorch.solvers.moments import products_by_moments
 from polytorch.solvers.problem import Problem, Solution
 from polytorch.solvers.products import gram, gram_rows
@@ -49,7 +49,7 @@ def obstacle(settings: FitSettings, rows: int, rank: int, gap: float) -> str | N
     if rows <= rank:
         return f"{rows} rows and {rank} terms leave no degrees of freedom for the noise; lower degree"
     # No coefficient is further from the optimum than this many of its standard errors.
-    if gap > 1e-6 and gap * math.sqrt(rows - rank) > NEAR_OPTIMUM:
+    if gap > EXACT_GAP and gap * math.sqrt(rows - rank) > NEAR_OPTIMUM:
         advice = (
             "make it converge to 1e-6" if settings.optimizer == "conjugate" else "use optimizer: conjugate"
         )

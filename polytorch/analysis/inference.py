@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,11 +10,10 @@ import torch
 from torch import Tensor
 lazy from scipy.special import fdtrc, stdtr, stdtrit
 
-from polytorch.analysis.equation import Array
 from polytorch.analysis.evidence import Evidence
 from polytorch.analysis.targets import PerTarget, per_target
 from polytorch.errors import InputError
-from polytorch.host import joined
+from polytorch.host import Array, joined
 from polytorch.kernels.basis import Basis
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.terms import Terms
@@ -97,7 +97,7 @@ class Inference:
 
     def quantile(self, level: float) -> float:
         """How many standard errors a two-sided interval of this level reaches."""
-        if isinstance(level, str | None) or not 0 < level < 1:
+        if not isinstance(level, Real) or not 0 < level < 1:
             raise InputError(f"level should be between 0 and 1, such as 0.95, not {level!r}")
         return -float(stdtrit(self.degrees_of_freedom, (1 - level) / 2))
 

@@ -141,7 +141,12 @@ def to_numbers(values: np.ndarray, column: Column) -> np.ndarray:
     if not np.isnat(values).all():
         check_zone(column, isinstance(values, Zoned))
     elapsed = values - np.datetime64(column.origin) if values.dtype.kind == "M" else values
-    return elapsed / np.timedelta64(1, UNITS[str(column.unit)])
+    return elapsed / unit_length(column)
+
+
+def unit_length(column: Column) -> np.timedelta64:
+    """Of a column of dates or times."""
+    return np.timedelta64(1, UNITS[str(column.unit)])
 
 
 def with_logs(columns: Sequence[Column], names: Sequence[str]) -> tuple[Column, ...]:

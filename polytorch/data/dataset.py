@@ -52,14 +52,14 @@ class Dataset:
     def read(self, start: int, stop: int) -> Rows:
         return self.move(self.source.read(start, stop), self.device)
 
-    def batches(self, activity: str, most: int | None = None, share: float = 1) -> Iterator[Rows]:
-        """One pass over the first `share` of this worker's rows, in batches of from one to `most` rows."""
+    def batches(self, activity: str, most: int | None = None) -> Iterator[Rows]:
+        """One pass over this worker's rows, in batches of from one to `most` rows."""
         size = most if most is not None and self._in_place else self._batch_rows
-        for start, stop in self._stretches(activity, size, share):
+        for start, stop in self._stretches(activity, size):
             yield from self._received(self.source.read(start, stop), most)
 
     def sweep(self, activity: str, most: int | None = None, share: float = 1) -> Iterator[Rows]:
-        """`batches` for a kernel, in whatever form spares it a copy."""
+        """`batches` for a kernel, in whatever form spares it a copy, over the first `share` of the rows."""
         size = (most or len(self.share) or 1) if self._lies_ready else self._batch_rows
         for start, stop in self._stretches(activity, size, share):
             yield from self._received(self._skim(start, stop), most)

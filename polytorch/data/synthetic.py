@@ -60,12 +60,8 @@ class Synthetic(Source):
         self.schema = Schema(numbered("x", settings.width), numbered("y", 1), flat=True)
         self.device = device if settings.rows * settings.width > GPU_VALUES else CPU
         self._chunk_rows = 2 ** int(math.log2(CHUNK_VALUES[self.device.type] / (settings.width + 1)))
-        self._coefficients = _plant(settings)
-        self._function = _nest(self._coefficients) if self._coefficients else FUNCTIONS[settings.function]
-
-    def coefficients(self) -> Coefficients | None:
-        """The true coefficients by powers, or None where the function is not a polynomial."""
-        return self._coefficients and dict(self._coefficients)
+        coefficients = planted(settings)
+        self._function = _nest(coefficients) if coefficients else FUNCTIONS[settings.function]
 
     def truth(self, x: Tensor) -> Tensor:
         """The noiseless target (rows, 1) at `x` (rows, inputs), in float64."""
@@ -121,7 +117,8 @@ class Synthetic(Source):
         return draws
 
 
-def _plant(settings: SyntheticSettings) -> Coefficients | None:
+def planted(settings: SyntheticSettings) -> Coefficients | None:
+    """The true coefficients by powers, or None where the function is not a polynomial."""
     width, degree = settings.width, settings.degree
     if settings.function == "cubic":
         return {(power, *[0] * (width - 1)): value for power, value in enumerate((5.0, -3.0, 2.0, 1.0))}

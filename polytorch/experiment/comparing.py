@@ -17,9 +17,16 @@ from polytorch.analysis.targets import pooled
 from polytorch.atomic import write_atomically
 from polytorch.errors import ConvergenceWarning, DivergedError, InputError, PolytorchError, warn
 from polytorch.experiment.comparison import Comparison
-from polytorch.experiment.config import CONFIG_FILE, Config, ConfigSource, data_files
+from polytorch.experiment.config import CONFIG_FILE, Config, ConfigSource
 from polytorch.experiment.documents import flattened, write_document
-from polytorch.experiment.folders import LOCK_FILE, METRICS_FILE, claim_folder, folder_name, write_json
+from polytorch.experiment.folders import (
+    LOCK_FILE,
+    METRICS_FILE,
+    claim_folder,
+    folder_name,
+    stamp_of,
+    write_json,
+)
 from polytorch.experiment.measuring import quick_collections
 from polytorch.experiment.peer_trials import Skipped
 from polytorch.experiment.sweep import Sweep, Trial, TrialConfig, load_sweep
@@ -66,7 +73,7 @@ def compare(config: ConfigSource, *overrides: str) -> Comparison:
 def _fingerprint(sweep: Sweep, configs: list[TrialConfig]) -> str:
     """Changes with any setting of any trial, and with any data file."""
     paths = sorted({config.data.path for config in configs if config.data.path})
-    files = [(file.stat().st_size, file.stat().st_mtime_ns) for path in paths for file in data_files(path)]
+    files = list(map(stamp_of, paths))
     settings = [(config.solver, config.model_dump(exclude={"output"})) for config in configs]
     return hashlib.sha256(to_json([[trial.settings for trial in sweep.trials], settings, files])).hexdigest()
 

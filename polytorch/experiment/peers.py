@@ -19,6 +19,8 @@ from polytorch.host import Array
 
 Predict = Callable[[Array], Array]
 
+ADAM_EPOCHS, ADAM_BATCH_ROWS = 10, 1024
+
 
 @dataclass(frozen=True)
 class Peer:
@@ -89,7 +91,7 @@ def fit_torch_lstsq(x: Array, y: Array, degree: int) -> Predict:
     return _predictor(solution[:, 0].numpy(), degree)
 
 
-def fit_torch_adam(x: Array, y: Array, degree: int, epochs: int = 10, batch_size: int = 1024) -> Predict:
+def fit_torch_adam(x: Array, y: Array, degree: int) -> Predict:
     """The textbook loop: standardised powers, expanded beforehand, and shuffled slices of them."""
     design = torch.from_numpy(monomials(x, degree)[1:]).T.contiguous()
     mean, deviation, targets = design.mean(0), design.std(0).clamp(min=1e-300), torch.tensor(y)[:, None]
@@ -99,8 +101,8 @@ def fit_torch_adam(x: Array, y: Array, degree: int, epochs: int = 10, batch_size
     optimizer = torch.optim.Adam([weight, bias], lr=0.01, fused=True)
     generator = torch.Generator().manual_seed(0)
     with torch.enable_grad():
-        for _ in range(epochs):
-            for batch in torch.randperm(len(x), generator=generator).split(batch_size):
+        for _ in range(ADAM_EPOCHS):
+            for batch in torch.randperm(len(x), generator=generator).split(ADAM_BATCH_ROWS):
                 optimizer.zero_grad()
                 predictions = torch.nn.functional.linear(design.index_select(0, batch), weight, bias)
                 torch.nn.functional.mse_loss(predictions, targets.index_select(0, batch)).backward()

@@ -148,6 +148,8 @@ def _relocated(value: Any, change: Callable[[str], str], key: str = "") -> Any:
 
 
 def _combine(values: dict[str, Any], point: dict[str, Any]) -> TrialConfig | InputError:
+    if point.get("data.path") and any(key.startswith("data.synthetic.") for key in point):
+        return InputError("a trial cannot have both data.path and data.synthetic; sweep only one of them")
     for key, value in point.items():
         values = changed(values, key, value)
     try:

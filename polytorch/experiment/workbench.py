@@ -4,7 +4,7 @@ import json
 import math
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -20,8 +20,7 @@ from polytorch.experiment.tape import Tape
 from polytorch.fitting import closed_form, fit_source
 from polytorch.host import CPU
 from polytorch.job import choose_device
-from polytorch.kernels.terms import count_terms
-from polytorch.model.planning import asked_limits
+from polytorch.model.planning import asked_count
 from polytorch.report.loggers import Loggers
 from polytorch.report.progress import ProgressBar
 from polytorch.result import Result
@@ -29,6 +28,14 @@ from polytorch.settings import FitSettings
 from polytorch.training import why_not_check
 
 FRESH_ROWS = 32_768  # on which the error against the true function is measured
+
+
+class Solved(NamedTuple):
+    """A closed form, with the warnings that only a trial of its own is to show."""
+
+    result: Result
+    megabytes: float | None
+    caught: list[warnings.WarningMessage]
 
 
 def data_key(config: Config) -> str:
@@ -45,7 +52,7 @@ class Workbench:
         self._key: str | None = None
         self._source: Source | None = None
         self._truth: tuple[Tensor, Tensor] | None = None
-        self._solved: dict[str, tuple[Result, float | None]] = {}
+        self._solved: dict[str, Solved] = {}
         self._warm: set[tuple[str, str]] = set()
 
     def rows(self, config: Config) -> Source:
@@ -66,7 +73,9 @@ class Workbench:
         if solver == DESCENT:
             result, megabytes = self._descend(source, settings, tape)
         elif solver == CLOSED_FORM:
-            result, megabytes = self._solve(source, settings)
+            result, megabytes, caught = self._solve(source, settings)
+            for each in caught:
+                warnings.warn(each.message, stacklevel=1)
         else:
             exact = partial(self._reference, source, settings)
             figures, predict = try_peer(solver, source, settings, exact, self._first(solver, ""))
@@ -89,11 +98,13 @@ class Workbench:
 
         return measure(descend, self._first(DESCENT, settings.optimizer))
 
-    def _solve(self, source: Source, settings: FitSettings) -> tuple[Result, float | None]:
+    def _solve(self, source: Source, settings: FitSettings) -> Solved:
         problem = settings.model_dump(exclude=PATH_ONLY)
         key = json.dumps(problem | {"seed": settings.seed if settings.validation else None})
         if key not in self._solved:
-            self._solved[key] = measure(lambda: closed_form(source, **problem), self._first(CLOSED_FORM, ""))
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                measured = measure(lambda: closed_form(source, **problem), self._first(CLOSED_FORM, ""))
+            self._solved[key] = Solved(*measured, caught)
         return self._solved[key]
 
     def _reference(self, source: Source, settings: FitSettings) -> Result | None:
@@ -101,13 +112,11 @@ class Workbench:
         if not settings.check or settings.degree == "auto":
             return None
         if settings.check == "auto":
-            limits = asked_limits(settings, len(source.schema.inputs))
-            terms = count_terms(limits, max(limits), settings.interactions)
+            terms = asked_count(settings, len(source.schema.inputs))
             device = choose_device(settings.device, source.device, source.span * terms)
-            if why_not_check(source.span, terms, device):
+            if why_not_check(source.span, terms, len(source.schema.targets), device, settings):
                 return None
-        with warnings.catch_warnings(action="ignore"):
-            return self._solve(source, settings)[0]
+        return self._solve(source, settings).result
 
     def _first(self, solver: str, optimizer: str) -> bool:
         first = (solver, optimizer) not in self._warm

@@ -1,6 +1,6 @@
 """The plan of terms: which products of powers a model has, and how to build them from one another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -84,29 +84,15 @@ class Terms:
     @cached_property
     def pure_powers(self) -> list[list[int]]:
         """[start, stop, power, input]: terms[start:stop] are that power of each input from this one on."""
-        runs: list[list[int]] = []
-        for index, term in enumerate(self.factors):
-            if len(term) == 1:
-                ((column, power),) = term
-                if runs and runs[-1][1:] == [index, power, column - (index - runs[-1][0])]:
-                    runs[-1][1] += 1
-                else:
-                    runs.append([index, index + 1, power, column])
-        return runs
+        pure = ((index, term[0]) for index, term in enumerate(self.factors) if len(term) == 1)
+        return _runs((index, power, column) for index, (column, power) in pure)
 
     @cached_property
     def runs(self) -> list[list[int]]:
         """[start, stop, first, rest]: terms[start:stop] are terms[first] times those from `rest` on."""
         position = {term: index for index, term in enumerate(self.factors)}
-        runs: list[list[int]] = []
-        for index, term in enumerate(self.factors):
-            if len(term) > 1:
-                first, rest = position[term[:1]], position[term[1:]]
-                if runs and runs[-1][1:] == [index, first, rest - (index - runs[-1][0])]:
-                    runs[-1][1] += 1
-                else:
-                    runs.append([index, index + 1, first, rest])
-        return runs
+        mixed = ((index, term) for index, term in enumerate(self.factors) if len(term) > 1)
+        return _runs((index, position[term[:1]], position[term[1:]]) for index, term in mixed)
 
     @cached_property
     def stages(self) -> tuple[NDArray[np.int64], tuple[int, ...]]:
@@ -123,6 +109,17 @@ class Terms:
             if len(parents) == 1:
                 return np.hstack(stages[::-1]), tuple(stage.shape[1] for stage in stages[::-1])
             wanted = parents
+
+
+def _runs(entries: Iterable[tuple[int, int, int]]) -> list[list[int]]:
+    """[start, stop, fixed, rising] for each stretch of (index, fixed, rising) that counts up by one."""
+    runs: list[list[int]] = []
+    for index, fixed, rising in entries:
+        if runs and runs[-1][1:] == [index, fixed, rising - (index - runs[-1][0])]:
+            runs[-1][1] += 1
+        else:
+            runs.append([index, index + 1, fixed, rising])
+    return runs
 
 
 def _positions(wanted: Sequence[Term], among: Sequence[Term]) -> NDArray[np.int64]:

@@ -4,7 +4,7 @@ from polytorch.data.coverage import Coverage
 from polytorch.data.survey import Survey
 from polytorch.errors import InputError
 from polytorch.kernels.basis import Scales
-from polytorch.kernels.terms import Terms, plan_terms
+from polytorch.kernels.terms import Terms, count_terms, plan_terms, refuse_too_large
 from polytorch.model.scaling import fit_scales
 from polytorch.settings import ModelSettings
 
@@ -18,6 +18,18 @@ def asked_limits(settings: ModelSettings, inputs: int) -> tuple[int, ...]:
     if len(settings.degree) != inputs:
         raise InputError(f"degree lists {len(settings.degree)} limits, but there are {inputs} inputs")
     return settings.degree
+
+
+def asked_count(settings: ModelSettings, inputs: int) -> int:
+    """The length of `asked_terms`, without listing them."""
+    limits = asked_limits(settings, inputs)
+    refuse_too_large(limits, max(limits), settings.interactions)
+    return count_terms(limits, max(limits), settings.interactions)
+
+
+def asked_terms(settings: ModelSettings, inputs: int) -> Terms:
+    limits = asked_limits(settings, inputs)
+    return plan_terms(limits, max(limits), settings.interactions)
 
 
 def carried_terms(settings: ModelSettings, inputs: int, coverage: Coverage) -> Terms:

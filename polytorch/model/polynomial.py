@@ -18,7 +18,7 @@ from polytorch.kernels import choose_kernels
 from polytorch.kernels.basis import Basis, Scales, features
 from polytorch.kernels.terms import Terms, plan_terms
 from polytorch.model.autograd import are_plain_values, predictions
-from polytorch.model.planning import asked_limits, fit_basis
+from polytorch.model.planning import asked_limits, asked_terms, fit_basis
 from polytorch.model.scaling import power_scales
 from polytorch.settings import ModelSettings, Scaling
 from polytorch.threads import calculating
@@ -79,8 +79,7 @@ class Polynomial(nn.Module):
         if inputs < 1 or targets < 1:
             raise InputError(f"inputs and targets must be at least 1, not {inputs} and {targets}")
         settings = _settings(degree, scaling, interactions, intercept)
-        limits = asked_limits(settings, inputs)
-        terms = plan_terms(limits, max(limits), interactions)
+        terms = asked_terms(settings, inputs)
         weight, bias = (torch.zeros(shape, dtype=torch.float64) for shape in _shapes(terms, targets))
         self._set_up(settings, terms, weight, bias)
         plain = power_scales(terms, np.zeros(inputs), np.ones(inputs), targets)

@@ -7,7 +7,7 @@ from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
-from polytorch.data.columns import UNITS, kind_of
+from polytorch.data.columns import kind_of, unit_length
 from polytorch.data.schema import Column
 from polytorch.report.sheet import BLUE, GREY, logarithmic, name_axis, tick_count
 
@@ -74,7 +74,7 @@ class Ruler:
         return kind_of(self.column) == "date" and np.abs(self._days(self.edges)).max() < CALENDAR_DAYS
 
     def _days(self, values: np.ndarray) -> np.ndarray:
-        unit = np.timedelta64(1, UNITS[str(self.column.unit)]) / np.timedelta64(1, "D")
+        unit = unit_length(self.column) / np.timedelta64(1, "D")
         return dates.date2num(np.datetime64(self.column.origin)) + values * unit
 
 

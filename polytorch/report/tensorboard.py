@@ -48,7 +48,7 @@ class TensorBoardLogger(Logger):
     """
 
     def __init__(self, folder: Path, hyperparameters: Mapping[str, Any] | None = None) -> None:
-        self._folder, self._given = Path(folder), dict(hyperparameters or {})
+        self._folder, self._given = folder, dict(hyperparameters or {})
         self._writer: RecordWriter | None = None
         self._reference: float | None = None
         self._latest: Step | None = None

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from polytorch.data.passes import whole_pass
-from polytorch.errors import InputError
 from polytorch.host import as_array, nimble, to_device, to_host
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
+from polytorch.settings import EXACT_GAP
 from polytorch.solvers.accuracy import LEAST_GAP, Rounding, beyond_precision, gap_unit, rounding_gap
 from polytorch.solvers.augmented import Reweighting, augmented
 from polytorch.solvers.factor import (
-    EPSILONS,
+    EPSILON,
     Factor,
     chunk_rows,
     refuse_unfactorable,
@@ -33,18 +33,14 @@ from polytorch.threads import thread_count
 
 Method = Literal["auto", "qr", "normal"]
 
-EPSILON = EPSILONS[torch.float64]
-TOLERANCE = 1e-6
 ACCURATE = 2e-10  # a gap that needs no refinement
 CHEAP_REFINEMENT = 1e7  # rows · terms², below which refinement is too cheap to skip
-REWEIGHTINGS = 500
+REWEIGHTINGS, USUAL_REWEIGHTINGS = 500, 10
 NORMAL_CUTOFF = 1e-6  # singular values that the normal equations cannot tell from zero
 
 
-def solve_exactly(problem: Problem, method: Method = "auto") -> Solution:
+def solve_exactly(problem: Problem, method: Method) -> Solution:
     """`auto` takes the normal equations where they are accurate, and otherwise QR, which is slower."""
-    if method not in ("auto", "qr", "normal"):
-        raise InputError(f"method should be 'auto', 'qr' or 'normal', not {method!r}")
     rows = problem.survey.rows
     refuse_unfactorable(problem.size if method == "normal" else rows, problem.size, "the closed form")
     solution = _least_squares(problem, method, None)
@@ -66,10 +62,10 @@ def _reweighted(problem: Problem, method: Method, solution: Solution) -> Solutio
         squares = np.array([fit.squares[at] for at, fit in enumerate(fits)])
         moved, limit = to_host((solution.factor.norms * (weights - before)).norm(dim=0), threshold)
         change = float((moved / gap_unit(problem, problem.residual_length(squares, limit))).max())
-        if change < max(ACCURATE, min(max(fit.gap_estimate for fit in fits) - LEAST_GAP, TOLERANCE)):
+        if change < max(ACCURATE, min(max(fit.gap_estimate for fit in fits) - LEAST_GAP, EXACT_GAP)):
             break
     gap = 100 * change + max(fit.gap_estimate for fit in fits)
-    status = solution.status if gap <= TOLERANCE else "out of epochs"
+    status = solution.status if gap <= EXACT_GAP else "precision-limited"
     if rests_on_few_rows(problem, kernels, problem.expand(weights), threshold):
         status, gap = "precision-limited", math.inf
     return replace(
@@ -106,7 +102,7 @@ def _least_squares(problem: Problem, method: Method, huber: Reweighting | None) 
     if beyond_precision(problem, factor, problem.coverage.whole):
         gap = float("inf")
     status: Literal["converged", "precision-limited"] = (
-        "converged" if gap <= TOLERANCE else "precision-limited"
+        "converged" if gap <= EXACT_GAP else "precision-limited"
     )
     return Solution(weights, as_array(squares), status, gap, factor.rank, used, "torch", factor=factor)
 
@@ -121,10 +117,11 @@ def _refined(
     return weights - factor.from_whitened(step), squares, float((length / gap_unit(problem, residual)).max())
 
 
-def expected_seconds(rows: int, terms: int, device: torch.device) -> float:
-    """A rough time for the closed form. It depends on no clock, so a config always gets the same check."""
+def expected_seconds(rows: int, terms: int, device: torch.device, huber_targets: int) -> float:
+    """A rough time for the closed form. It reads no clock, so a machine always gives a config one answer."""
     speed = 5e12 if device.type == "cuda" else 2.5e10 * thread_count()
-    return (rows * (terms**2 / 2 + 100 * terms) + min(rows, terms) * terms**2) / speed
+    solves = 1 + USUAL_REWEIGHTINGS * huber_targets
+    return solves * (rows * (terms**2 / 2 + 100 * terms) + min(rows, terms) * terms**2) / speed
 
 
 def _batches(problem: Problem, size: Callable[[int, torch.device], int] = chunk_rows) -> Iterator[Rows]:

@@ -24,6 +24,7 @@ RANK_CUTOFF = 1e-13  # singular values below this share of the largest count as 
 MAX_CONDITION = 1e9  # past this, a fit is precision-limited
 DERIVED_CUTOFF = 1 / MAX_CONDITION  # for a design that is rebuilt from its factor, rounding and all
 EPSILONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
+EPSILON = EPSILONS[torch.float64]
 ORTHOGONAL_WITHIN = 1e-13  # a factor would then be little but rounding
 MAX_FACTORED_TERMS = 12_000
 QR_ROWS = 4_096  # equal rows round alike, so longer sums of them fake a singular value

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from polytorch.data.columns import UNITS, kind_of
+from polytorch.data.columns import kind_of, unit_length
 from polytorch.data.schema import Column, Schema, numbered
 from polytorch.errors import InputError
 from polytorch.host import CPU
@@ -33,7 +33,7 @@ def python_code(model: Polynomial, schema: Schema) -> str:
         imports.append(f"from math import {', '.join(functions)}")
     body = [f"# {line}" for line in _legend(schema, "a date, a datetime or ISO text")]
     for name, column in dates.items():
-        seconds = np.timedelta64(1, UNITS[str(column.unit)]) // np.timedelta64(1, "s")
+        seconds = unit_length(column) // np.timedelta64(1, "s")
         body.append(f"{name} = _seconds_between({column.since!a}, {name}) / {seconds}")
     body += [f"{name} = {value}" for name, value in _assignments(model, schema)]
     body.append(f"return {', '.join(targets)}")

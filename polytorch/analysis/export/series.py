@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.analysis.equation import Array, Equation, Expansion
-from polytorch.host import CPU
+from polytorch.analysis.equation import Equation, Expansion
+from polytorch.host import CPU, Array
 from polytorch.model.polynomial import Polynomial
 from polytorch.model.powers import exact_coefficients
 

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from polytorch.ahead import map_ahead
 from polytorch.data.columns import take_logs
 from polytorch.data.files import table
 from polytorch.data.files.parser import Parsed, Parser
@@ -37,7 +36,7 @@ class Intake:
     def take_rest(self, threads: int) -> None:
         threads = min(threads, MAX_THREADS)
         with reading_errors(self.parser.label), ThreadPoolExecutor(threads) as pool:
-            for pieces in map_ahead(self.parser.parse, self.blocks, pool, threads):
+            for pieces in pool.map(self.parser.parse, self.blocks, buffersize=threads):
                 self._keep(pieces)
                 del pieces  # or they would be held all through the wait for the next
 

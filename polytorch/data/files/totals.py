@@ -195,7 +195,7 @@ def among_the_rows(line: int, label: str) -> InputError:
 def _at_the_top(line: int, label: str) -> InputError:
     return InputError(
         f"line {line} of {label} looks like a row of totals; to leave it out, delete it or set `skip` to "
-        f"{line} and list the `names`; to fit it, set `footer` to 0"
+        f"{line} and list the `names`; to fit it, set `totals` to false"
     )
 
 

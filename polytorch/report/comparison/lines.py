@@ -22,13 +22,13 @@ from polytorch.report.sheet import (
     number,
     scale_to_suit,
 )
+from polytorch.settings import EXACT_GAP
 
 ERROR_LINES = {
     "rmse": ("training", BLUE),
     "validation_rmse": ("validation", ORANGE),
     "true_rmse": ("from the truth", GREEN),
 }
-EXACT_GAP = 1e-6
 
 
 def line_rows(entries: list[Entry], across: str, others: list[str]) -> list[Row]:
