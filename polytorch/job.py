@@ -159,14 +159,14 @@ class Job:
                 )
             coverage = replace(self.coverage, ranked=None)  # which this scaling was not fitted on
             return Problem(data, survey, coverage, model.basis(data.device), settings)
-        steered = descending and settings.precondition == "auto" and settings.precision != "float32"
+        preconditioned = descending and settings.precondition == "auto" and settings.precision != "float32"
         terms, scales = fit_basis(
             settings,
             survey,
             self.coverage,
             settings.seed,
             settings.loss == "huber",
-            steered and model is None,
+            preconditioned and model is None,
         )
         if model is not None:
             model.install(terms, scales, self.source.schema.flat)

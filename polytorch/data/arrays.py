@@ -67,7 +67,7 @@ def as_inputs(x: Any, schema: Schema) -> Source:
 
 
 @dataclass(slots=True)
-class Block:
+class ColumnBlock:
     """Columns of numbers: one tensor that holds them all, or a function that converts a range of rows."""
 
     values: Tensor | Callable[[int, int], Tensor]
@@ -88,7 +88,7 @@ class Block:
         values = self.values
         return isinstance(values, Tensor) and self.device == device and (not double or values.itemsize == 8)
 
-    def logged(self, columns: tuple[Column, ...]) -> Block:
+    def logged(self, columns: tuple[Column, ...]) -> ColumnBlock:
         """This block with the logarithms that `columns` ask for."""
         if not any(column.log for column in columns):
             return self
@@ -104,7 +104,9 @@ class Block:
 class Converted(Source):
     """Blocks side by side, of which some must be converted as they are read."""
 
-    def __init__(self, schema: Schema, x: Block, y: Block | None, weight: Block | None) -> None:
+    def __init__(
+        self, schema: Schema, x: ColumnBlock, y: ColumnBlock | None, weight: ColumnBlock | None
+    ) -> None:
         self.schema, self.span, self.device = schema, x.rows, x.device
         self.x, self.y, self.weight = x, y, weight
 
@@ -145,13 +147,13 @@ class Converted(Source):
         return Rows(x, y, self.weight.read(start, stop)[:, 0].to(self.device, torch.float64))
 
 
-def _assemble(schema: Schema, x: Block, y: Block | None, weight: Block | None) -> Source:
+def _assemble(schema: Schema, x: ColumnBlock, y: ColumnBlock | None, weight: ColumnBlock | None) -> Source:
     source = Converted(schema, x, y, weight)
     inputs = 0 if x.ready(x.device, double=False) else len(x.columns)
     return Resident(source.read(0, x.rows), schema) if source.fits_cache(inputs) else source
 
 
-def _block(data: Any, role: str, schema: Schema | None = None) -> Block:
+def _block(data: Any, role: str, schema: Schema | None = None) -> ColumnBlock:
     """`data` as numbers. With a `schema`, they are the inputs of the model that it belongs to."""
     if not isinstance(data, np.ndarray | Tensor):
         if (frame := as_frame(data)) is not None:
@@ -174,11 +176,11 @@ def _block(data: Any, role: str, schema: Schema | None = None) -> Block:
     elif rows and array.dtype in LONG_INTEGERS:
         _refuse_rounding(array, numbered(role, width))
     if isinstance(array, Tensor):
-        return Block(_tensor_values(array, role), rows, numbered(role, width), flat, array.device)
-    return Block(_array_values(array, role), rows, numbered(role, width), flat)
+        return ColumnBlock(_tensor_values(array, role), rows, numbered(role, width), flat, array.device)
+    return ColumnBlock(_array_values(array, role), rows, numbered(role, width), flat)
 
 
-def _frame_block(frame: Frame, role: str, schema: Schema | None) -> Block:
+def _frame_block(frame: Frame, role: str, schema: Schema | None) -> ColumnBlock:
     if schema is None:
         columns = frame.describe(role)
     else:
@@ -186,7 +188,9 @@ def _frame_block(frame: Frame, role: str, schema: Schema | None) -> Block:
         _check_width(len(frame.series), schema)
     view = frame.floats() if all(column.unit is None for column in columns) else None
     values = partial(frame.read, columns) if view is None else _array_values(view, role)
-    return Block(values, frame.rows, columns, frame.flat, named=frame.names is not None, arrays=frame.arrays)
+    return ColumnBlock(
+        values, frame.rows, columns, frame.flat, named=frame.names is not None, arrays=frame.arrays
+    )
 
 
 def _refuse_rounding(array: Any, columns: tuple[Column, ...]) -> None:

@@ -28,7 +28,7 @@ class Coverage:
     box: Array  # (2, inputs): the floor and the ceiling, beyond which a value strays
     levels: dict[int, Array]  # the distinct values of the inputs that have no more of them than asked
     at_hand: bool  # `bulk` is every row, and they are too few for compiled kernels
-    unsplit: bool = False  # those have strays among them, which a scan would gain nothing by taking out
+    strays_in_bulk: bool = False  # only if at hand, where a scan would gain nothing by taking them out
     clustered: bool = False  # so a high power may be huge on a lone row, even within the box
     ranked: Sample | None = None  # for a curve, the sample that its scaling is to be fitted on
     lone: Sample | None = None  # rows between clusters, to be added to any other sample for the scaling
@@ -63,9 +63,9 @@ class Coverage:
         return self.distances(x, self.unit).nan_to_num_(1e6).clamp_(max=1e6).square_().square_().add_(1)
 
     def sample(self, size: int, seed: int | np.random.Generator) -> Sample:
-        """At most `size` rows. Where not all fit, strays get a quarter. Unsplit ones come on top."""
-        if self.unsplit:
-            return self._besides_unsplit(size, seed)
+        """At most `size` rows. Where not all fit, strays get a quarter. Those in the bulk come on top."""
+        if self.strays_in_bulk:
+            return self._with_strays_on_top(size, seed)
         if self.strays is None:
             return self.rough if len(self.rough) == size else self.bulk.thinned(size, seed)
         if len(self.bulk) + len(self.strays) <= size:
@@ -77,7 +77,7 @@ class Coverage:
             strays = sampler.sample()
         return Sample.join([self.bulk.thinned(size - len(strays), random), strays])
 
-    def _besides_unsplit(self, size: int, seed: int | np.random.Generator) -> Sample:
+    def _with_strays_on_top(self, size: int, seed: int | np.random.Generator) -> Sample:
         # The box tells no rare level, and choosing has a cost.
         if self.levels or self.clustered or len(self.bulk) <= 3 * size:
             return self.bulk

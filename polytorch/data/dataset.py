@@ -82,7 +82,7 @@ class Dataset:
         view = self.source.view()
         return self if view is None else replace(self, view=view[self.share.start : self.share.stop])
 
-    def whole(self) -> Rows | None:
+    def rows_in_place(self) -> Rows | None:
         """All rows, if a sweep reads them in place as one batch and no other worker has any."""
         if self.workers.count > 1:
             return None

@@ -28,7 +28,7 @@ class WrongGuess(Exception):
 
 def guess(data: Dataset, kernels: type[Kernels], degree: int, seed: int) -> tuple[Selection, Coverage]:
     """For unweighted rows that are read in place."""
-    rows, whole = data.source.span, data.whole()
+    rows, whole = data.source.span, data.rows_in_place()
     assert whole is not None
     sample = Sample(whole).thinned(ROUGH_ROWS, seed)
     data.rows_read += len(sample)

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 
 class Journal:
-    """Could keep answers for a resumed run, but keeps none.
+    """A cache of whole passes, for a resumed run. This base class stores nothing; `Checkpoint` does.
 
     Questions are made of tensors, numbers, problems and kernels; answers of tensors, samples and JSON.
     """

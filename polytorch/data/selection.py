@@ -99,7 +99,7 @@ def _sides(
 
 def _starts_clean(data: Dataset) -> bool:
     """Gaps are seldom rare, so a look at the first of many rows may spare a survey that would fail."""
-    if data.device != CPU or (rows := data.whole()) is None or len(rows) < MANY_ROWS:
+    if data.device != CPU or (rows := data.rows_in_place()) is None or len(rows) < MANY_ROWS:
         return True
     return all_usable(data.read(0, FIRST_ROWS))
 

@@ -67,7 +67,9 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
     stepped = (coarse or clustered) if at_hand else levels
     if not partial or (not stepped and plain.spans(inputs.low, inputs.high)):
         return plain
-    return replace(plain, unsplit=True) if at_hand else _with_strays(part, kernels, plain, degree, seed)
+    return (
+        replace(plain, strays_in_bulk=True) if at_hand else _with_strays(part, kernels, plain, degree, seed)
+    )
 
 
 def _is_small_curve(sample: Sample) -> bool:
@@ -91,7 +93,7 @@ def _by_sorting(part: Part, degree: int) -> Coverage | None:
         return None
     box = _box(figures[:2], REACH)
     return Coverage(
-        sample, None, sample, figures[2], width, width, box, {}, True, unsplit=True, ranked=ranked
+        sample, None, sample, figures[2], width, width, box, {}, True, strays_in_bulk=True, ranked=ranked
     )
 
 

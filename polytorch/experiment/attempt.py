@@ -70,7 +70,7 @@ class Attempt:
         else:
             write_json(file, facts | {STAMP: self.stamp})
 
-    def take_up(self, job: Job) -> None:
+    def attach_checkpoint(self, job: Job) -> None:
         """Give the job this run's checkpoint. The fit will tell its history again, so old events go."""
         (self.folder / CHECKPOINT).mkdir(exist_ok=True)
         for pattern in ("*tfevents*", "**/.*.draft"):

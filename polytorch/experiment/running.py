@@ -71,7 +71,7 @@ def lead(
             if attempt.finished:
                 recorder.close()
                 return _finished(attempt, show)
-            attempt.take_up(job)
+            attempt.attach_checkpoint(job)
             return train(job.with_degree(), recorder)
 
 

@@ -49,9 +49,9 @@ def fit_basis(
     coverage: Coverage,
     seed: int = 0,
     robust: bool = False,
-    steered: bool = False,
+    preconditioned: bool = False,
 ) -> tuple[Terms, Scales]:
     terms = carried_terms(settings, len(coverage.median), coverage)
     return terms, fit_scales(
-        settings.scaling, terms, survey, coverage, settings.intercept, robust, seed, steered
+        settings.scaling, terms, survey, coverage, settings.intercept, robust, seed, preconditioned
     )

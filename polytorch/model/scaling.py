@@ -44,13 +44,13 @@ def fit_scales(
     intercept: bool,
     robust: bool,
     seed: int,
-    steered: bool,
+    preconditioned: bool,
 ) -> Scales:
     """The scales, on the host. The sums over the sample that decide them are taken on its device.
 
-    `steered` says that a preconditioner follows, so the features need not be quite orthonormal.
+    `preconditioned` says that a preconditioner follows, so the features need not be quite orthonormal.
     """
-    lean = steered and coverage.at_hand  # it then mends a low degree's features at less cost
+    lean = preconditioned and coverage.at_hand  # it then mends a low degree's features at less cost
     if kind == "none":
         return power_scales(terms, np.zeros(terms.inputs), np.ones(terms.inputs), len(survey.targets.mean))
     target_center, spread = target_figures(survey, intercept, robust)
@@ -77,7 +77,7 @@ def fit_scales(
         # Descent may get no other preconditioner, and then more rows here save passes.
         u, weight = _standardised(coverage.sample(2 * SAMPLE_ROWS, seed), center, scale)
     # With no products to compound it, Newton's condition number costs less than passes in float64.
-    within = STEADY_WITHIN if steered and not lean and terms.inputs == 1 else ORTHONORMAL_WITHIN
+    within = STEADY_WITHIN if preconditioned and not lean and terms.inputs == 1 else ORTHONORMAL_WITHIN
     return _scales(center, scale, mixing, *_recurrence(u, weight, terms.limits, within), *targets)
 
 
@@ -105,7 +105,7 @@ def _samples(
         reach = 2 * ((survey.inputs.high - survey.inputs.low) / coverage.unit).max()
         if reach**terms.degree <= MILD_GROWTH:
             yield coverage.rough, False
-        elif coverage.unsplit:
+        elif coverage.strays_in_bulk:
             yield coverage.sample(2 * len(coverage.rough), seed), False
     size = max(ROUGH_ROWS, ROWS_PER_INPUT * terms.inputs)
     if (

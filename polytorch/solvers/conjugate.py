@@ -49,17 +49,17 @@ class Conjugate:
     ) -> None:
         self._objective, self._problem = objective, objective.problem
         self._settings, self._monitor = settings, monitor
-        self._tolerance, self._steered = settings.target_gap, settings.precondition == "auto"
+        self._tolerance, self._preconditioned = settings.target_gap, settings.precondition == "auto"
         self._builder = Preconditioning(objective, seed)
-        self.preconditioner = self._builder.quickest() if self._steered else self._builder.first()
-        self._redraws = MAX_REDRAWS if self._steered and not self.preconditioner.exact else 0
+        self.preconditioner = self._builder.quickest() if self._preconditioned else self._builder.first()
+        self._redraws = MAX_REDRAWS if self._preconditioned and not self.preconditioner.exact else 0
         self._precision = Precision(objective, self.preconditioner, self._tolerance)
         self._epochs = 0
 
     def descend(self, start: Tensor) -> Solution:
         weights = nimble(start)
         direct = self.preconditioner.exact or self.preconditioner.close
-        far = self._steered and (self._problem.robust or not direct)
+        far = self._preconditioned and (self._problem.robust or not direct)
         while True:
             gauge = Gauge(self._objective, self.preconditioner, self._tolerance)
             if far:
@@ -73,13 +73,13 @@ class Conjugate:
             far = reading.distance > self._noise(self.preconditioner.rows)
             weights = library(weights).zeros_like(weights) if far else point.weights
         weights = point.weights
-        if self._steered and self.preconditioner.exact and stop == "converged":
+        if self._preconditioned and self.preconditioner.exact and stop == "converged":
             weights = weights - point.newton  # this refines the last digits at no cost
         return gauge.conclude(to_device(weights, start.device), point.slope.loss, reading, stop, "conjugate")
 
     def _on_all_rows(self, weights: Nimble, gauge: Gauge) -> tuple[_Visit, Status | None]:
         """The best point reached and why descent stopped, or None if it needs a better preconditioner."""
-        factor = self.preconditioner.factor if self._steered else self._builder.identity
+        factor = self.preconditioner.factor if self._preconditioned else self._builder.identity
         precision = self._precision
         distances: list[float] = []
         best: _Visit | None = None
@@ -172,7 +172,7 @@ class Conjugate:
         """Read the gauge at a point and record it. The batch is every row unless its size is given."""
         # These copies have arrived once the gauge, which waits for the device, has been read.
         loss, step_size = on_its_way(point.slope.loss), on_its_way(point.step_size)
-        newton = point.newton if self._steered else None
+        newton = point.newton if self._preconditioned else None
         reading = gauge.read(point.weights, point.slope, self._precision.dtype, newton)
         if batch_rows is None:
             reading = self._precision.account(reading)

@@ -43,7 +43,7 @@ class Excerpt(NamedTuple):
 def takes_stripes(data: Dataset, kernels: type[Kernels], terms: int) -> bool:
     """Fewer rows would make too few stripes to follow an input that is sorted."""
     fused = kernels.fuses(terms + len(data.source.schema.targets))
-    return fused and (rows := data.whole()) is not None and rows.count >= LONG_ROWS
+    return fused and (rows := data.rows_in_place()) is not None and rows.count >= LONG_ROWS
 
 
 def excerpts(objective: Objective, size: int, seed: int | np.random.Generator) -> Iterator[Excerpt]:
@@ -56,7 +56,7 @@ def excerpts(objective: Objective, size: int, seed: int | np.random.Generator) -
 
 
 def longest(design: Nimble, most: int) -> NDArray[np.intp]:
-    """Where at most this many rows are whose features, (terms, rows), are much longer than the average."""
+    """The positions of up to `most` rows whose features, (terms, rows), are much longer than average."""
     lengths = as_array(library(design).einsum("ij,ij->j", design, design))
     cut = 2 * lengths.sum() / len(lengths)
     while len(long := (lengths > cut).nonzero()[0]) > most:
@@ -80,7 +80,7 @@ def _promising(objective: Objective) -> list[torch.dtype]:
 
 def _from_stripes(objective: Objective, dtype: torch.dtype) -> Excerpt | None:
     problem, kernels, strays = objective.problem, objective.kernels, objective.problem.coverage.strays
-    rows, count, stray_rows = problem.data.whole(), problem.survey.rows, len(strays or ())
+    rows, count, stray_rows = problem.data.rows_in_place(), problem.survey.rows, len(strays or ())
     assert rows is not None
     share = min(max(ENOUGH_STRIPED * problem.size / count, 1 / 8), 1 / 4)
     stripes = Stripes.across(len(rows), share - stray_rows / count)
@@ -100,7 +100,7 @@ def _from_kept(objective: Objective, size: int, seed: int | np.random.Generator)
     rows = problem.data.read(0, count)
     features, targets, weight = objective.kernels.expand(rows)
     assert targets is not None
-    if problem.coverage.unsplit or weight is not None:
+    if problem.coverage.strays_in_bulk or weight is not None:
         long = longest(as_array(objective.kernels.design(rows)), size // 2)
         index, counts = even_besides(long, count, size, seed)
     else:

@@ -13,7 +13,7 @@ from polytorch.solvers.huber import rests_on_few_rows
 from polytorch.solvers.objective import Objective, Slope
 from polytorch.solvers.preconditioner import Preconditioner
 from polytorch.solvers.problem import Solution, Status
-from polytorch.solvers.robust import ways_left
+from polytorch.solvers.robust import newton_distances
 from polytorch.solvers.trial import float32_shift
 
 # Rows beyond Huber's threshold add no curvature, so the same gradient may mean a larger error.
@@ -75,7 +75,9 @@ class Gauge:
         """Under Huber's loss the bound is a guess, which is put to a dearer test before it ends a fit."""
         if (sample := self._preconditioner.sample) is None:  # every direction rests on many rows
             return reading
-        left = float((list(ways_left(self._objective, sample.weighted, weights, gradient)) / unit).max())
+        left = float(
+            (list(newton_distances(self._objective, sample.weighted, weights, gradient)) / unit).max()
+        )
         return reading._replace(bound=max(NEWTON_MARGIN * left, reading.bound))
 
     def _float32_gap(self, weights: Tensor, loss: Nimble) -> float:

@@ -24,7 +24,7 @@ FILLED = 0.98  # the share of a sample to aim at, as each row too many is gather
 
 
 def sketched(kernels: Kernels, weights: Tensor) -> Leverage:
-    """From weights whose squared predictions add up to it."""
+    """A row's leverage as the sum of its squared predictions under these weights."""
     return partial(_square_sums, kernels, weights)
 
 

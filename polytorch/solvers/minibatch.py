@@ -140,18 +140,18 @@ class MiniBatch:
             self._unsaved.append((self._monitor.history[-1], weights))
 
     def _save(self, bookmark: Bookmark) -> None:
-        """Keep all that decides the next step, as the answer to what follows the last step that was saved."""
+        """Checkpoint the optimiser. Its key is the previous save's step, so the saves form a chain."""
         data = self._problem.data
         if data.journal.due and self._step > self._saved_step:
             counters = self._step, self._next_record, self._limit, data.rows_read
             state = counters, self._changing(), self._best, bookmark, self._unsaved
-            data.journal.keep(self._sequel(), state, data.journal.clock() - self._saved_time)
+            data.journal.keep(self._checkpoint_key(), state, data.journal.clock() - self._saved_time)
             self._unsaved, self._saved_step, self._saved_time = [], self._step, data.journal.clock()
 
     def _restore(self) -> Bookmark | None:
         """Follow what `_save` kept in earlier attempts, if anything, to its end."""
         data, bookmark = self._problem.data, None
-        while data.journal.keeps and (state := data.journal.recall(self._sequel())):
+        while data.journal.keeps and (state := data.journal.recall(self._checkpoint_key())):
             (self._step, self._next_record, self._limit, data.rows_read), tensors, best, place, records = (
                 state
             )
@@ -164,7 +164,7 @@ class MiniBatch:
         self._saved_time = data.journal.clock()
         return bookmark
 
-    def _sequel(self) -> tuple[object, ...]:
+    def _checkpoint_key(self) -> tuple[object, ...]:
         """A saved position means nothing under a factor that another processor has rounded otherwise."""
         coordinates = self._factor.to_whitened(torch.ones_like(self._start))
         return "steps", self._saved_step, self._problem, coordinates
@@ -205,11 +205,11 @@ class MiniBatch:
             * sample.rows.weights()
             * scale
         )
-        steered = self._settings.precondition == "auto"
+        preconditioned = self._settings.precondition == "auto"
         trace = float(lengths @ sample.counts()) / scale  # no less than the highest curvature
         if problem.penalty is not None:
             trace += float((problem.penalty.T @ directions).square().sum()) / directions.shape[1]
-        return (1.0, 4.0, float(lengths.max())) if steered else (0.0, trace, float(lengths.max()))
+        return (1.0, 4.0, float(lengths.max())) if preconditioned else (0.0, trace, float(lengths.max()))
 
     def _require_sane(self, loss: Nimble, allowance: float = 1.0) -> None:
         """A single batch gets an allowance: one outlying row can make its loss huge."""

@@ -41,7 +41,7 @@ class Objective:
         self.rough_dtype = torch.float32 if single else torch.float64
         self.final_dtype = torch.float64 if mixed else self.rough_dtype
         self.huber: Tensor | None = None  # the threshold, once there is one
-        rows = problem.data.whole()
+        rows = problem.data.rows_in_place()
         self.kept = kernels.expand(rows).parts() if rows is not None and kernels.keep(rows) else []
 
     def on_all(self, weights: Nimble, dtype: torch.dtype = torch.float64, targeted: bool = True) -> Slope:
@@ -78,7 +78,7 @@ class Objective:
         slope = self.slope(nimble(sums), weights)
         if not math.isfinite(slope.loss.sum()):
             raise WrongGuess
-        problem.take_up(confirmed(problem.survey, problem.coverage, extent))
+        problem.set_survey(confirmed(problem.survey, problem.coverage, extent))
         return slope
 
     def squares(self, weights: Nimble) -> Tensor:

@@ -87,7 +87,7 @@ class Preconditioning:
             return self._from(problem.survey.sample)
         if (lowest := self._probe()) is not None:
             return Preconditioner(self.identity, PROBE_MARGIN / lowest)
-        if problem.coverage.unsplit:
+        if problem.coverage.strays_in_bulk:
             bulk = problem.coverage.bulk
             long = longest(nimble(self._objective.kernels.design(bulk.rows)), self._size // 2)
             built = self._from(bulk.thinned_besides(long, self._size, self._seed))
@@ -139,7 +139,7 @@ class Preconditioning:
         problem, coverage = self._problem, self._problem.coverage
         size = max(10 * problem.size, 4096)
         cheaper_to_factor = problem.size <= MANY_TERMS and problem.survey.rows < 16 * size
-        unlikely = coverage.strays is not None or coverage.unsplit or problem.mixing.size
+        unlikely = coverage.strays is not None or coverage.strays_in_bulk or problem.mixing.size
         if problem.size <= FEW_TERMS or cheaper_to_factor or unlikely:
             return None
         lowest, larger = self._lowest_curvature(size), min(len(coverage.bulk), problem.survey.rows // 16)

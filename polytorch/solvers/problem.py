@@ -56,13 +56,13 @@ class Problem:
 
         self.target_scale, self.mixing = to_host(basis.numbers.target_scale, basis.numbers.mixing)
         self.settings = settings
-        self.take_up(survey)
+        self.set_survey(survey)
         self._tie = None if intercept else Tie(basis, nested)
         # (size, rows): rows to append to the design, with targets of zero.
         self.penalty = self._penalty_rows(l2) if l2 else None
 
-    def take_up(self, survey: Survey) -> None:
-        """From it follows the loss of a model with no inputs, in scaled units, with and without outliers."""
+    def set_survey(self, survey: Survey) -> None:
+        """Also derives the targets' scaled spread, with and without outliers, and the gap's floor."""
 
         def squares(intercept: bool, robust: bool) -> Array:
             spread = target_figures(survey, intercept, robust)[1]

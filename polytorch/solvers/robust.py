@@ -65,7 +65,7 @@ def huber_points(
             weights, slope = weights + move, reached
 
 
-def ways_left(objective: Objective, rows: Rows, weights: Nimble, gradient: Nimble) -> Iterator[float]:
+def newton_distances(objective: Objective, rows: Rows, weights: Nimble, gradient: Nimble) -> Iterator[float]:
     """How far each target's predictions are from the optimum, by Newton's step on rows that stand for all.
 
     A small gradient alone does not tell. Only the rows within the threshold curve the loss, and they may

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from polytorch.data.files.selection import select_for_prediction, select_for_training
 from polytorch.data.files.streams import open_text, reading_errors
-from polytorch.data.files.table import Selection, Table
+from polytorch.data.files.table import ChosenColumns, Table
 from polytorch.data.files.text import TextTable
 from polytorch.data.paths import PARQUET
 from polytorch.data.schema import Schema
@@ -33,7 +33,7 @@ class TrainingFile:
     """An open file whose columns are chosen."""
 
     table: Table
-    selection: Selection
+    selection: ChosenColumns
     shared: bool  # by several workers, each of which may read only its own share
 
     @contextmanager

@@ -11,7 +11,7 @@ from polytorch.data.columns import take_logs
 from polytorch.data.files import table
 from polytorch.data.files.parser import Parsed, Parser
 from polytorch.data.files.spill import Spill
-from polytorch.data.files.streams import Block, reading_errors
+from polytorch.data.files.streams import TextBlock, reading_errors
 from polytorch.data.files.totals import RunningTotals
 
 MAX_THREADS = 4  # each holds a block several times over
@@ -21,7 +21,7 @@ REUSED_BYTES = 30 * 2**20
 class Intake:
     """Parses each block once, in order, with only a few in memory at a time."""
 
-    def __init__(self, parser: Parser, blocks: Iterator[Block]) -> None:
+    def __init__(self, parser: Parser, blocks: Iterator[TextBlock]) -> None:
         self.parser, self.blocks, self.columns = parser, blocks, parser.selection.columns
         self.spill = Spill(len(self.columns), table.RESIDENT_BYTES)
         self.lines, self.totals = LineNumbers(parser.label), RunningTotals(len(self.columns))

@@ -8,7 +8,7 @@ import numpy as np
 from polytorch.data.arrays import shared_mapping
 from polytorch.data.columns import Kind, take_logs
 from polytorch.data.files.source import FileSource, in_pieces
-from polytorch.data.files.table import Selection, Table, given_names
+from polytorch.data.files.table import ChosenColumns, Table, given_names
 from polytorch.data.settings import ReadSettings
 from polytorch.data.source import BATCH_BYTES
 from polytorch.errors import InputError
@@ -51,7 +51,7 @@ class NpyTable(Table):
         filled = (part for part in parts if kind in ("number", None) or not np.isnat(part).all())
         return next(filled, values[:0]) if kind else np.empty(0)
 
-    def source(self, selection: Selection) -> FileSource:
+    def source(self, selection: ChosenColumns) -> FileSource:
         for position, column in zip(selection.positions, selection.columns, strict=True):
             if self.kind(position) is None:
                 raise InputError(f"column {column.name!r} of {self.label} does not hold real numbers")

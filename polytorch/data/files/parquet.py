@@ -21,7 +21,7 @@ from polytorch.data.files.database import connect, fetch, identifier, literals
 from polytorch.data.files.source import FileSource, in_pieces, streamed_rows
 from polytorch.data.files.speller import Speller
 from polytorch.data.files.spelling import Spelling
-from polytorch.data.files.table import Selection, Table, given_names
+from polytorch.data.files.table import ChosenColumns, Table, given_names
 from polytorch.data.files.totals import refuse_summed_last
 from polytorch.data.paths import files_at
 from polytorch.data.schema import Column
@@ -100,7 +100,7 @@ class ParquetTable(Table):
             return self.speller.spelled(position, column)
         return super().spelled(position, column)
 
-    def source(self, selection: Selection) -> FileSource:
+    def source(self, selection: ChosenColumns) -> FileSource:
         reader, positions = cache(self._reader), selection.positions
         readers = [
             [

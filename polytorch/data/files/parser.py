@@ -22,9 +22,9 @@ from polytorch.data.files.layout import Layout
 from polytorch.data.files.records import SPACE, Record, comment_cells, resembles_row, split
 from polytorch.data.files.speller import Speller
 from polytorch.data.files.spelling import Spelling
-from polytorch.data.files.streams import Block
+from polytorch.data.files.streams import TextBlock
 from polytorch.data.files.subtotals import Subtotals
-from polytorch.data.files.table import Selection
+from polytorch.data.files.table import ChosenColumns
 from polytorch.data.files.totals import names_a_total, refuse_labelled_last
 from polytorch.errors import InputError
 
@@ -41,7 +41,7 @@ class Parsed(NamedTuple):
 class Parser:
     """Reads the selected columns. Several threads may parse a block each."""
 
-    def __init__(self, label: str, layout: Layout, speller: Speller, selection: Selection) -> None:
+    def __init__(self, label: str, layout: Layout, speller: Speller, selection: ChosenColumns) -> None:
         self.label, self.layout, self.speller, self.selection = label, layout, speller, selection
         pairs = zip(selection.positions, selection.columns, strict=True)
         self.spellings = [speller.spelling(position, column) for position, column in pairs]
@@ -55,14 +55,14 @@ class Parser:
         self.database, self.memory = speller.database, MemoryFileSystem()
         self.database.register_filesystem(self.memory)
 
-    def parse(self, block: Block) -> list[Parsed]:
+    def parse(self, block: TextBlock) -> list[Parsed]:
         if block.last:
             return [self._untidy(block)]
         if parsed := self._plain(block):
             return [parsed]
         return [self._plain(piece) or self._untidy(piece) for piece in block.pieces(self.label)]
 
-    def _plain(self, block: Block) -> Parsed | None:
+    def _plain(self, block: TextBlock) -> Parsed | None:
         """The rows, if every line of the block is one full row that reads without a fault."""
         data, layout = block.data, self.layout
         if not data or layout.fields < layout.width or (b"#" in data and b"\n#" in b"\n" + data):
@@ -84,7 +84,7 @@ class Parser:
         lines = range(block.first_line, block.first_line + block.lines)
         return self._encode(*self._without_totals(columns, marks, lines))
 
-    def _untidy(self, block: Block) -> Parsed:
+    def _untidy(self, block: TextBlock) -> Parsed:
         records = list(self._rows(block))
         if block.last:
             self._drop_footer(records)
@@ -117,7 +117,7 @@ class Parser:
             return columns, lines
         return [column[kept] for column in columns], np.take(lines, kept).tolist()
 
-    def _rows(self, block: Block) -> Iterator[Record]:
+    def _rows(self, block: TextBlock) -> Iterator[Record]:
         """The records that are neither comments nor gaps."""
         width = self.layout.width
         for record in split(io.StringIO(block.data.decode()), self.layout.separator, block.first_line):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from polytorch.data.columns import GARBLED, SET_ENCODING, describe, find, find_each, fold, search, with_logs
 from polytorch.data.files.cells import MARKERS, as_number, is_number, is_value
-from polytorch.data.files.table import Selection, Table
+from polytorch.data.files.table import ChosenColumns, Table
 from polytorch.data.schema import Column, Schema, numbered
 from polytorch.data.settings import DataSettings, ReadSettings
 from polytorch.errors import InputError
@@ -14,7 +14,7 @@ from polytorch.errors import InputError
 ROW_LABELS = ("", "Unnamed: 0", "__index_level_0__")  # what pandas and R call the index that they save
 
 
-def select_for_training(table: Table, settings: DataSettings) -> Selection:
+def select_for_training(table: Table, settings: DataSettings) -> ChosenColumns:
     if settings.date_format and not {"date", "time"} & set(map(table.kind, range(table.width))):
         raise InputError(
             f"`date_format` {settings.date_format} fits no column of {table.label}; "
@@ -66,10 +66,12 @@ def select_for_training(table: Table, settings: DataSettings) -> Selection:
     )
     _refuse_joined_markers(settings.missing_values, columns)
     missing = [_missing_numbers(settings.missing_values, column) for column in columns]
-    return Selection(schema, positions, columns, missing, True, list(filter(table.starts_empty, unused)))
+    return ChosenColumns(schema, positions, columns, missing, True, list(filter(table.starts_empty, unused)))
 
 
-def select_for_prediction(table: Table, schema: Schema, reading: ReadSettings, weighted: bool) -> Selection:
+def select_for_prediction(
+    table: Table, schema: Schema, reading: ReadSettings, weighted: bool
+) -> ChosenColumns:
     wanted = [column.name for column in schema.inputs]
     _refuse_unstored_index(table, wanted)
     if table.names and (schema.named or all(search(name, table.names) is not None for name in wanted)):
@@ -89,7 +91,7 @@ def select_for_prediction(table: Table, schema: Schema, reading: ReadSettings, w
         [each for each in reading.missing_values if each not in schema.missing_values], columns
     )
     missing = [_missing_numbers(reading.missing_values, column) for column in columns]
-    return Selection(schema, positions, columns, missing, training=False)
+    return ChosenColumns(schema, positions, columns, missing, training=False)
 
 
 def _unnamed_inputs(table: Table, inputs: Sequence[Column], reading: ReadSettings) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from polytorch.data.files import table
-from polytorch.data.files.table import Selection
+from polytorch.data.files.table import ChosenColumns
 from polytorch.data.source import BATCH_BYTES, Source
 from polytorch.kernels.rows import Rows
 
@@ -23,7 +23,7 @@ class FileSource(Source):
     missing = "drop"
 
     def __init__(
-        self, selection: Selection, span: int, matrix: Matrix, locate: Locate, own: range | None = None
+        self, selection: ChosenColumns, span: int, matrix: Matrix, locate: Locate, own: range | None = None
     ) -> None:
         self.schema, self.span, self._matrix, self._locate = selection.schema, span, matrix, locate
         self._inputs = len(self.schema.inputs)

@@ -28,13 +28,13 @@ READING_ERRORS = (OSError, EOFError, UnicodeError, csv.Error, zlib.error, lzma.L
 
 
 @dataclass(frozen=True)
-class Block:
+class TextBlock:
     data: bytes  # UTF-8
     first_line: int
     lines: int
     last: bool = False
 
-    def pieces(self, label: str) -> Iterator[Block]:
+    def pieces(self, label: str) -> Iterator[TextBlock]:
         stream, line = io.StringIO(self.data.decode()), self.first_line
         while text := read_lines(stream, PIECE_CHARACTERS, label):
             yield (piece := _block(text, line))
@@ -88,7 +88,7 @@ def read_lines(stream: TextIO, characters: int, label: str) -> str:
     return text if text.endswith("\n") or not text else text + "\n"
 
 
-def blocks(stream: TextIO, text: str, first_line: int, footer: int, label: str) -> Iterator[Block]:
+def blocks(stream: TextIO, text: str, first_line: int, footer: int, label: str) -> Iterator[TextBlock]:
     """`text` and then the rest of `stream`. The last block is short, but holds the footer and some rows."""
     while following := read_lines(stream, BLOCK_CHARACTERS, label):
         if len(following) < BLOCK_CHARACTERS:  # the end of the file
@@ -104,10 +104,10 @@ def blocks(stream: TextIO, text: str, first_line: int, footer: int, label: str) 
     if cut:
         yield (block := _block(text[: cut + 1], first_line))
         text, first_line = text[cut + 1 :], first_line + block.lines
-    yield Block(text.encode(), first_line, text.count("\n"), last=True)
+    yield TextBlock(text.encode(), first_line, text.count("\n"), last=True)
 
 
-def _block(text: str, first_line: int) -> Block:
+def _block(text: str, first_line: int) -> TextBlock:
     data = text.encode()
     lines = np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))  # several times faster than count()
-    return Block(data, first_line, int(lines))
+    return TextBlock(data, first_line, int(lines))

@@ -15,7 +15,7 @@ RESIDENT_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
-class Selection:
+class ChosenColumns:
     """The columns to read: the inputs, the targets unless it is for prediction, and any weight."""
 
     schema: Schema
@@ -66,12 +66,12 @@ class Table(ABC):
         """`column`, with the way that this file writes its values, if they are text."""
         return replace(column, decimal=None, date_format=None)
 
-    def read_ahead(self, selection: Selection, stop: Callable[[], bool]) -> None:
+    def read_ahead(self, selection: ChosenColumns, stop: Callable[[], bool]) -> None:
         """Until `stop` says so, do work that `source` would have to, on one thread and without torch."""
         return
 
     @abstractmethod
-    def source(self, selection: Selection) -> FileSource: ...
+    def source(self, selection: ChosenColumns) -> FileSource: ...
 
 
 def given_names(names: Sequence[str], width: int, label: str) -> Sequence[str]:

@@ -14,7 +14,7 @@ from polytorch.data.files.layout import find_layout
 from polytorch.data.files.parser import Parser
 from polytorch.data.files.records import split
 from polytorch.data.files.speller import Speller
-from polytorch.data.files.table import Selection, Table
+from polytorch.data.files.table import ChosenColumns, Table
 from polytorch.data.files.totals import names_a_total, refuse_labelled_first, refuse_summed_totals
 from polytorch.data.schema import Column
 from polytorch.data.settings import ReadSettings
@@ -70,10 +70,10 @@ class TextTable(Table):
     def spelled(self, position: int, column: Column) -> Column:
         return self.speller.spelled(position, column)
 
-    def read_ahead(self, selection: Selection, stop: Callable[[], bool]) -> None:
+    def read_ahead(self, selection: ChosenColumns, stop: Callable[[], bool]) -> None:
         self._intake(selection).take_until(stop)
 
-    def source(self, selection: Selection) -> FileSource:
+    def source(self, selection: ChosenColumns) -> FileSource:
         intake = self._intake(selection)
         intake.take_rest(thread_count())
         parts = self.workers.gather(intake.totals) if self.workers else [intake.totals]
@@ -90,12 +90,12 @@ class TextTable(Table):
             range(first, first + spill.rows),
         )
 
-    def _intake(self, selection: Selection) -> Intake:
+    def _intake(self, selection: ChosenColumns) -> Intake:
         if self.intake is None:
             self.intake = Intake(Parser(self.label, self.layout, self.speller, selection), self._own_blocks())
         return self.intake
 
-    def _own_blocks(self) -> Iterator[streams.Block]:
+    def _own_blocks(self) -> Iterator[streams.TextBlock]:
         """This worker's stretch of the text. What comes before is skimmed, to count lines and quotes."""
         footer, offset = self.reading.footer or 0, 0
         for block in streams.blocks(self.stream, self.head, self.layout.first_line, footer, self.label):

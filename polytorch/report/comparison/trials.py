@@ -63,12 +63,12 @@ def comparable(entries: list[Entry]) -> list[list[int]]:
     """The positions of the entries that have errors, grouped by what those were measured on."""
     groups: dict[frozenset[str], list[int]] = {}
     for at, entry in enumerate(entries):
-        if grounds := frozenset(_ground(trial) for trial in entry.trials if trial["rmse"] is not None):
-            groups.setdefault(grounds, []).append(at)
+        if keys := frozenset(_ranking_key(trial) for trial in entry.trials if trial["rmse"] is not None):
+            groups.setdefault(keys, []).append(at)
     return list(groups.values())
 
 
-def _ground(trial: Record) -> str:
+def _ranking_key(trial: Record) -> str:
     """Equal for trials with the same targets, weights and held-out rows."""
     # `targets` tells of their logarithms. The inputs matter only where their gaps take rows away.
     free = {"data.log"} if trial.get("dropped_rows") else {"data.log", "data.inputs"}
