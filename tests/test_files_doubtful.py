@@ -510,3 +510,28 @@ def test_a_row_of_totals_in_parquet(tmp_path):
     with pytest.raises(InputError, match=r"row 12 .*totals"):
         open_path(path, log="y")
     assert open_path(path, totals=False).span == len(inputs(path, "x")) == 13
+
+
+def run_with(save, row, **data):
+    path = save("x,y\n" + "".join(f"{x},{x % 7}\n" for x in range(40)) + f"{row}\n1,1\n")
+    config = {"output": str(path.parent), "data": {"path": str(path), "target": "y"} | data}
+    return polytorch.run(config)
+
+
+@pytest.mark.parametrize("validation", [0, 0.9])
+@pytest.mark.parametrize(
+    ("row", "name", "marker"),
+    [("3,-999", "y", "-999"), ("-99.99,3", "x", "-99.99"), ("3,9999.90", "y", "9999.9")],
+)
+def test_a_far_run_of_nines_is_refused_until_the_user_decides(
+    save, no_pictures, validation, row, name, marker
+):
+    with pytest.raises(InputError, match=f"column '{name}' holds {marker}, .*`missing_values`.*`keep_nines`"):
+        run_with(save, row, validation=validation)
+    assert run_with(save, row, validation=0, missing_values=marker).rows == 41
+    assert run_with(save, row, validation=0, keep_nines=True).rows == 42
+
+
+@pytest.mark.parametrize("row", ["3,-998", "3,99", "-99,3\n-90,3", "999,3\n200,3", "3,-9"])
+def test_other_outliers_and_nines_among_their_like_are_fitted(save, no_pictures, row):
+    assert run_with(save, row, validation=0).rows == 42 + row.count("\n")

@@ -75,7 +75,7 @@ def train(
 
 
 @app.command()
-@with_flags(DataSettings, "validation", "weight", "log", "missing", *ReadSettings.model_fields)
+@with_flags(DataSettings, "validation", "weight", "log", "missing", "keep_nines", *ReadSettings.model_fields)
 def fit(
     file: DataFile,
     target: Annotated[list[str], Option(metavar="COLUMN", help="The column to predict. Repeatable.")],

@@ -42,6 +42,8 @@ def given(flags: Mapping[str, Any]) -> dict[str, Any]:
 def _option(name: str, field: FieldInfo) -> Any:
     """Values stay text, for the settings to check."""
     flag, kind, explanation = "--" + name.replace("_", "-"), field.annotation, field.description
+    if kind is bool:
+        return Annotated[bool | None, typer.Option(flag, help=explanation)]
     if kind == bool | None:
         return Annotated[bool | None, typer.Option(f"{flag}/--no-{flag[2:]}", help=explanation)]
     if get_origin(kind) is tuple:

@@ -137,6 +137,8 @@ class DataSettings(ReadSettings, RowSettings):
     """A column of weights, which multiply the squared residuals."""
     log: Texts = ()
     """Inputs or targets to replace by their natural logarithm, for power laws and growth."""
+    keep_nines: bool = False
+    """Fit a far value such as -999, which is otherwise refused as a likely marker of a missing one."""
 
     @model_validator(mode="after")
     def _check_origin(self) -> Self:
@@ -145,7 +147,7 @@ class DataSettings(ReadSettings, RowSettings):
         if self.path is not None and not self.target:
             raise ValueError("`target` is missing: name the column to predict")
         if self.synthetic is not None:
-            for key in ("target", "inputs", "weight", "log", *ReadSettings.model_fields):
+            for key in ("target", "inputs", "weight", "log", "keep_nines", *ReadSettings.model_fields):
                 if getattr(self, key) != DataSettings.model_fields[key].default:
                     raise ValueError(f"`{key}` applies to a file, not to `synthetic` data")
         return self

@@ -29,6 +29,7 @@ class Source(ABC):
     device = CPU
     resident = False  # `read` returns views at no cost, so a range of any size may be read at once
     missing: Missing = "error"  # what a missing value means unless the user says otherwise
+    may_hold_markers = False  # of missing values, such as -999, that nobody has declared
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Rows:

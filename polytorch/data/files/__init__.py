@@ -35,6 +35,7 @@ class TrainingFile:
     table: Table
     selection: ChosenColumns
     shared: bool  # by several workers, each of which may read only its own share
+    keep_nines: bool
 
     @contextmanager
     def reading_ahead(self) -> Iterator[Future[None]]:
@@ -52,6 +53,7 @@ class TrainingFile:
         source = self.table.source(self.selection)
         if source.span == 0:
             raise InputError(f"{self.table.label} has no rows")
+        source.may_hold_markers = not self.keep_nines
         if not self.shared:
             source.keep_if_small()
         return source
@@ -64,7 +66,8 @@ def open_file(settings: DataSettings, workers: Workers | None = None) -> Iterato
         for key in () if isinstance(table, TextTable) else ("skip", "footer", "totals"):
             if getattr(settings, key):
                 raise InputError(f"`{key}` leaves out rows of text and workbooks only, not of {table.label}")
-        yield TrainingFile(table, select_for_training(table, settings), bool(workers and workers.count > 1))
+        shared = bool(workers and workers.count > 1)
+        yield TrainingFile(table, select_for_training(table, settings), shared, settings.keep_nines)
 
 
 def open_inputs(
