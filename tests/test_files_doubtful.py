@@ -535,3 +535,9 @@ def test_a_far_run_of_nines_is_refused_until_the_user_decides(
 @pytest.mark.parametrize("row", ["3,-998", "3,99", "-99,3\n-90,3", "999,3\n200,3", "3,-9"])
 def test_other_outliers_and_nines_among_their_like_are_fitted(save, no_pictures, row):
     assert run_with(save, row, validation=0).rows == 42 + row.count("\n")
+
+
+def test_polars_widest_integers_are_numbers():
+    frame = pl.DataFrame({"a": pl.Series([1, 2, None, 4], dtype=pl.Int128)})
+    result = polytorch.fit(frame, [3, 5, 0, 9], 1, missing="drop")
+    assert result.coefficients() == pytest.approx({(0,): 1, (1,): 2})

@@ -160,12 +160,14 @@ def _arrow_arrays(columns: list[Any]) -> dict[int, np.ndarray]:
 def _polars_arrays(data: Any) -> dict[int, np.ndarray]:
     arrays = {}
     for at, column in enumerate(data):
-        with suppress(RuntimeError):
+        with suppress(RuntimeError, sys.modules["polars"].exceptions.InvalidOperationError):
             arrays[at] = column.to_numpy(allow_copy=False)
     return arrays
 
 
 def _polars_series(column: Any, at_once: bool = False) -> Series:
+    if str(column.dtype).endswith("Int128"):  # which NumPy lacks
+        return lambda rows: np.array(column[rows].to_list(), object)
     zone = getattr(column.dtype, "time_zone", None)
     return column.to_numpy().__getitem__ if at_once and not zone else _sliced_series(column, zone)
 
