@@ -335,3 +335,14 @@ def test_the_oracle_agrees_with_arbitrary_precision():
         design = mpmath.matrix([[mpmath.mpf(value) ** power for power in range(8)] for value in x[:, 0]])
         fitted = design * mpmath.lu_solve(design.T * design, design.T * mpmath.matrix(y.tolist()))
     assert oracle.solve(x, y, 7).gap(np.array(fitted.tolist(), float)[:, 0], y) < 1e-12
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_step_rests_on_a_change_that_is_all_rounding(seed):
+    random = np.random.default_rng(seed)
+    x = random.lognormal(size=400_000).clip(max=8)
+    y = x + 0.3 * random.normal(size=len(x))
+    y[9_000:] = np.nan  # so compiled kernels meet a preconditioner that is exact
+    result = polytorch.fit(x, y, 8, missing="drop")
+    assert result.converged
+    assert len(result.history) <= 3

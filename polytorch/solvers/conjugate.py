@@ -98,13 +98,14 @@ class Conjugate:
                 return best, "out of epochs"
             if precision.kind == "exact" and self._at_floor(visit, best):
                 return best, "precision-limited"
-            if precision.kind == "rough" and reading.near_rounding:  # no step may rest on this gradient
+            if precision.spoilt(reading):  # no step may rest on this gradient
                 precision.sharpen()
                 return self._on_all_rows(point.weights, gauge)
             rate = _contraction(distances)
             if self._redraws and self._too_slow(reading, rate, len(distances)):
                 return best, None
-            precision.plan(reading, reading.distance * rate)
+            direct = self._preconditioned and self.preconditioner.exact
+            precision.plan(reading, 0 if direct else reading.distance * rate)
         if precision.kind == "exact":
             if best is not None and best.reading.near_rounding:
                 return best, "precision-limited"  # steps taken from rounding alone have run away

@@ -18,6 +18,7 @@ from polytorch.solvers.trial import try_float32
 Kind = Literal["rough", "exact", "change"]
 
 USUAL_ERROR = 1e-6  # in the trial of float32; `Reading.rough_rounding` allows for this much
+CHANGE_NOISE = 0.3  # of the bound on its rounding, which is generous: restarts any sooner only add passes
 
 
 class _Anchor(NamedTuple):
@@ -44,6 +45,12 @@ class Precision:
     def dtype(self) -> torch.dtype:
         """For a batch that is measured from nothing."""
         return self._objective.rough_dtype if self.kind == "rough" else self._objective.final_dtype
+
+    def spoilt(self, reading: Reading) -> bool:
+        """Whether float32 may have left nothing of the latest gradient."""
+        if self.kind == "change":
+            return reading.distance < CHANGE_NOISE * reading.rounding
+        return self.kind == "rough" and reading.near_rounding
 
     def sharpen(self) -> None:
         """Take the next pass in float64, whatever was planned."""
