@@ -179,3 +179,9 @@ def test_a_highest_degree_that_swings_on_held_out_rows_does_not_spoil_the_others
     errors = polytorch.fit(x, y, "auto", intercept=False, seed=5).degree_errors
     assert errors[12] > 3 * errors[6]
     assert errors[6] == pytest.approx(polytorch.closed_form(x, y, 6, intercept=False).rmse ** 2, rel=0.1)
+
+
+def test_a_rare_regime_far_from_the_usual_one_judges_the_degree():
+    random, rows = np.random.default_rng(0), 40_000
+    x = np.where(random.random(rows) < 0.04, random.uniform(10, 100, rows), 0.1 * random.normal(size=rows))
+    assert polytorch.fit(x, 1e-4 * x**3 + random.normal(size=rows), "auto").degree == 3

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.data.coverage import Coverage
 from polytorch.data.source import Source
 from polytorch.errors import InputError
 from polytorch.host import Nimble, as_array, nimble, to_device
@@ -34,6 +35,7 @@ PROJECTION_STEPS = 5
 WILD = 1.5  # a mean loss on held-out rows of this many times that on the others
 OUTLYING = 6  # median absolute errors, which is four deviations of normal noise
 CENTRAL = 2  # widths of an input's central 90%, from its median
+FURTHEST_ROWS = 10  # held out beyond that, which judge no degree
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,7 @@ def search_degrees(
     else:
         rows = problem.survey.sample.thinned(max(problem.survey.rows // 4, 1), random).rows
         # Far rows stay in training: without them the highest degree would swing wildly just there.
-        central = problem.coverage.distances(rows.x, problem.coverage.width) <= CENTRAL
-        rows = rows.where(central) if central.any() else rows
+        rows = _without_furthest(rows, problem.coverage)
         projected = None if problem.robust else _projected(_Without(problem, kernels, rows), ends, random)
         if projected is None:
             each = (problem_at(degree) for degree in range(fixed, fixed + len(ends)))
@@ -114,6 +115,13 @@ def search_degrees(
         dict(enumerate((errors @ units).tolist(), fixed)),
         dict(enumerate((spreads @ units).tolist(), fixed)),
     )
+
+
+def _without_furthest(rows: Rows, coverage: Coverage) -> Rows:
+    """Far rows judge a degree too where they are many, as those of a second regime are."""
+    distances = coverage.distances(rows.x, coverage.width)
+    reach = distances.topk(min(FURTHEST_ROWS, len(rows) // 2) + 1).values[-1].clamp(min=CENTRAL)
+    return rows.where(distances <= reach)
 
 
 def _spreads(losses: Tensor, share: Tensor) -> Tensor:
