@@ -137,10 +137,11 @@ def check_kernels(kernels_class, case, device):
     assert torch.equal(sums, kernels.gradient(rows, weights, case.arithmetic, huber))
 
     x = np.hstack([wide(rows.x), wide(rows.y)])
-    offsets = x - x[0]
+    pivot = x[weight.argmax()]
+    offsets = x - pivot
     summary = kernels.summarise(rows)
     close(summary[:2], np.array([x.min(0), x.max(0)]), tolerance=0)
-    close(summary[4], x[0], tolerance=0)
+    close(summary[4], pivot, tolerance=0)
     close(summary[2:4], np.array([(weight * offsets).sum(0), (weight * offsets**2).sum(0)]), tolerance=1e-13)
     for bad in (torch.nan, torch.inf):
         spoilt = rows.x.clone()

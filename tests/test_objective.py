@@ -226,3 +226,17 @@ def test_a_fill_value_hides_no_term_of_a_huber_fit(solver, outlier):
     numbers = [list(map(float, re.findall(r"\d+\.\d+", each.equation()))) for each in (near, far)]
     assert len(numbers[0]) == 3
     assert numbers[1] == pytest.approx(numbers[0], rel=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "gaps"), [(500, False), (400_000, False), (400_000, True)])
+def test_a_far_first_row_that_weighs_nothing_changes_nothing(rows, gaps):
+    random = np.random.default_rng(0)
+    x, weight = random.uniform(0, 10, rows), np.ones(rows)
+    y = 1 + x - 0.1 * x**2 + 0.1 * random.normal(size=rows)
+    if gaps:
+        y[5::100], weight[5::100] = np.nan, 2
+    expected = polytorch.fit(x[1:], y[1:], 2, l2=0.1, missing="drop")
+    y[0], weight[0] = 1e20, 1e-60
+    result = polytorch.fit(x, y, 2, l2=0.1, sample_weight=weight, missing="drop")
+    assert result.r2 == pytest.approx(expected.r2, rel=1e-5)
+    assert result.coefficients() == pytest.approx(expected.coefficients(), rel=1e-5)

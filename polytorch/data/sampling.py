@@ -61,7 +61,7 @@ class Sample:
         if random is None:
             return Sample(rows.where(rows.used))
         index = even_positions(len(rows), max(round(len(rows) * rate), 1), random)
-        drawn = rows.take(torch.from_numpy(index)) or rows.first()
+        drawn = rows.take(torch.from_numpy(index)) or rows.heaviest()
         return Sample(drawn, filled((len(drawn),), rows.count / len(drawn), CPU))
 
     @staticmethod

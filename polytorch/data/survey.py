@@ -132,10 +132,11 @@ def _merged(summaries: Sequence[Array], weights: tuple[float, ...]) -> Array:
     low, high, linear, square, pivots = np.array(summaries).swapaxes(0, 1)
     weight = np.array(weights)
     means = linear / weight[:, None]
-    offsets = pivots - pivots[0] + means
+    origin = pivots[weight.argmax()]
+    offsets = pivots - origin + means
     offset = weight @ offsets / weight.sum()
     squares = np.maximum(square - means * linear, 0).sum(0) + weight @ (offsets - offset) ** 2
-    return np.array([low.min(0), high.max(0), np.zeros_like(offset), squares, pivots[0] + offset])
+    return np.array([low.min(0), high.max(0), np.zeros_like(offset), squares, origin + offset])
 
 
 def _survey_batch(

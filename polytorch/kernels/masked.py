@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytorch.host import CACHED_VALUES
 from polytorch.kernels.rows import Rows, positions, take
 
 
@@ -35,8 +36,17 @@ class Masked(Rows):
         """A copy of those that are used."""
         return self._unmasked.take(take(index, positions(take(self.used, index))))
 
-    def first(self) -> Rows:
-        return self.take(torch.tensor([self.used.numpy().argmax()]))
+    @np.errstate(invalid="ignore")
+    def heaviest(self) -> Rows:
+        used = self.used.numpy()
+        best = used.argmax()
+        if self.weight is not None:
+            weight = self.weight.numpy()
+            for start in range(0, len(used), CACHED_VALUES):
+                span = slice(start, start + CACHED_VALUES)
+                at = start + np.fmax(weight[span] * used[span], 0).argmax()
+                best = at if used[at] and weight[at] > weight[best] else best
+        return self.take(torch.tensor([best]))
 
     def split(self, size: int) -> Iterator[Rows]:
         """Copies, for code that knows of no mask."""

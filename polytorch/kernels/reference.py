@@ -89,18 +89,18 @@ class Kernels:
     def summarise(rows: Rows) -> Tensor:
         """(5, inputs + targets): each column's minimum, maximum, Σ weight·d, Σ weight·d² and pivot.
 
-        d is a value less the pivot, which is the first row, so that no sum of squares cancels. A NaN or an
-        infinity in a column makes its sums non-finite.
+        d is a value less the pivot, which is the heaviest row, so that no sum of squares cancels. A NaN or
+        an infinity in a column makes its sums non-finite.
         """
         x, y = nimble(rows.x).T, nimble(rows.y).T
         xp, count, columns = library(x), len(rows), len(x) + len(y)
         size = min(max((2 * CACHED_VALUES if rows.x.is_cpu else 2**25) // columns, 256), count)
         table, parts = xp.empty((columns, size), dtype=xp.float64, device=x.device), []
+        at = slice(1) if rows.weight is None else nimble(rows.weight).argmax(0, keepdims=True)
+        pivot = xp.asarray(xp.concatenate([x[:, at], y[:, at]])[:, 0], dtype=xp.float64)
         for start in range(0, count, size):
             chunk, span = table[:, : count - start], slice(start, start + size)
             chunk[: len(x)], chunk[len(x) :] = x[:, span], y[:, span]
-            if not start:
-                pivot = chunk[:, 0] * 1  # a copy
             low, high = xp.amin(chunk, 1), xp.amax(chunk, 1)
             chunk -= pivot[:, None]
             weighted = chunk if rows.weight is None else chunk * nimble(rows.weight)[span]

@@ -47,8 +47,11 @@ class Rows:
             take(self.x, index), y.result(), None if self.weight is None else take(self.weight, index)
         )
 
-    def first(self) -> Rows:
-        return self[:1]
+    def heaviest(self) -> Rows:
+        """One row: the first of those that weigh most."""
+        if self.weight is None:
+            return self[:1]
+        return self.take(to_device(nimble(self.weight).argmax(0, keepdims=True), self.weight.device))
 
     def where(self, mask: Tensor) -> Rows:
         """A copy of the rows where `mask` is true."""

@@ -52,8 +52,8 @@ class NumbaKernels(Kernels):
     def summarise(rows: Rows) -> Tensor:
         if len(rows) < TILE_ROWS:
             return Kernels.summarise(rows)
-        first, inputs = rows.first(), rows.x.shape[1]
-        pivot = np.concatenate([first.x.numpy()[0], first.y.numpy()[0]], dtype=np.float64)
+        heaviest, inputs = rows.heaviest(), rows.x.shape[1]
+        pivot = np.concatenate([heaviest.x.numpy()[0], heaviest.y.numpy()[0]], dtype=np.float64)
         columns = len(pivot)
         size, chunks = chunking(len(rows), 4 * columns, max(128 // columns, 16))
         out = aligned((chunks, 4, columns, REGISTER_BYTES // 8), np.float64, 0)

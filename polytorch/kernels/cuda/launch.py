@@ -43,7 +43,10 @@ class TritonKernels(Kernels):
 
     @staticmethod
     def summarise(rows: Rows) -> Tensor:
-        return torch.cat([summary(each, rows.weight) for each in (rows.x, rows.y) if each.shape[1]], dim=1)
+        heaviest = rows.heaviest()
+        sides = (rows.x, heaviest.x), (rows.y, heaviest.y)
+        parts = [summary(values, rows.weight, row[0].double()) for values, row in sides if values.shape[1]]
+        return torch.cat(parts, dim=1)
 
     def evaluate(self, x: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         if (method := self._methods.get(dtype)) is None or not len(x):

@@ -13,8 +13,8 @@ from polytorch.kernels.reference import merge_summaries
 TILE_VALUES, STEPS = 256, 8
 
 
-def summary(values: Tensor, weight: Tensor | None) -> Tensor:
-    (rows, columns), pivot = values.shape, values[0].double()
+def summary(values: Tensor, weight: Tensor | None, pivot: Tensor) -> Tensor:
+    rows, columns = values.shape
     across = min(triton.next_power_of_2(columns), 32)
     down, groups = TILE_VALUES // across, cdiv(columns, across)
     span = span_for(rows * groups, down * STEPS, 2**30)
