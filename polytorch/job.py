@@ -9,7 +9,7 @@ from polytorch.analysis.degree import DegreeSearch, highest_degree, search_degre
 from polytorch.data.coverage import Coverage
 from polytorch.data.dataset import Dataset, Progress
 from polytorch.data.guessing import guess
-from polytorch.data.markers import refuse_markers
+from polytorch.data.markers import check_for_markers
 from polytorch.data.selection import SAMPLE_ROWS, Selection, select_rows
 from polytorch.data.source import Source
 from polytorch.data.strays import cover
@@ -130,7 +130,7 @@ class Job:
                 data, kernels, sample_size, settings.seed, settings.validation, settings.missing, skippable
             )
             if source.may_hold_markers:
-                refuse_markers(selection, source.schema)
+                check_for_markers(selection, source.schema)
             coverage = cover(selection.training, kernels, max(limits), settings.seed)
         return cls(
             source, settings, kernels, selection, coverage, search, seconds=time.perf_counter() - started

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.analysis.degree import note_on_search
+from polytorch.analysis.degree import notes_on_search
 from polytorch.analysis.evidence import gather_evidence
 from polytorch.analysis.metrics import measure_gap, predictor, squared_errors
 from polytorch.analysis.targets import PerTarget, per_target
@@ -145,7 +145,7 @@ def _result(
     )
     if (search := job.search) is not None:
         result.degree_errors, result.degree_error_spreads = search.errors, search.spreads
-        result.notes.append(note_on_search(search, job.settings, job.source))
+        result.notes += notes_on_search(search, job.settings, job.source)
     if validation is not None:
         mean_squares = (
             as_array(squared_errors(validation, model, job.kernels)) / validation.survey.total_weight

@@ -34,7 +34,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if ast.unparse(node.func).rpartition(".")[2] == "map":
-            node.keywords.clear()  # `strict` and `buffersize` are new
+            node.keywords.clear()  # `strict` and `buffersize` are new; a pool then reads all ahead
         return self.generic_visit(node)
 
     def visit_Name(self, node: ast.Name) -> ast.expr:

@@ -184,4 +184,6 @@ def test_a_highest_degree_that_swings_on_held_out_rows_does_not_spoil_the_others
 def test_a_rare_regime_far_from_the_usual_one_judges_the_degree():
     random, rows = np.random.default_rng(0), 40_000
     x = np.where(random.random(rows) < 0.04, random.uniform(10, 100, rows), 0.1 * random.normal(size=rows))
-    assert polytorch.fit(x, 1e-4 * x**3 + random.normal(size=rows), "auto").degree == 3
+    result = polytorch.fit(x, 1e-4 * x**3 + random.normal(size=rows), "auto")
+    assert result.degree == 3
+    assert "furthest rows did not judge" in result.notes[-1]

@@ -513,7 +513,7 @@ def test_a_row_of_totals_in_parquet(tmp_path):
 
 
 def run_with(save, row, **data):
-    path = save("x,y\n" + "".join(f"{x},{x % 7}\n" for x in range(40)) + f"{row}\n1,1\n")
+    path = save("x,y\n" + "".join(f"{x},{x % 7}\n" for x in range(1, 41)) + f"{row}\n1,1\n")
     config = {"output": str(path.parent), "data": {"path": str(path), "target": "y"} | data}
     return polytorch.run(config)
 
@@ -521,7 +521,13 @@ def run_with(save, row, **data):
 @pytest.mark.parametrize("validation", [0, 0.9])
 @pytest.mark.parametrize(
     ("row", "name", "marker"),
-    [("3,-999", "y", "-999"), ("-99.99,3", "x", "-99.99"), ("3,9999.90", "y", "9999.9")],
+    [
+        ("3,-999", "y", "-999"),
+        ("-99.99,3", "x", "-99.99"),
+        ("3,9999.90", "y", "9999.9"),
+        ("3,-999.900024", "y", "-999.900024"),
+        ("3,999999999", "y", "999999999"),
+    ],
 )
 def test_a_far_run_of_nines_is_refused_until_the_user_decides(
     save, no_pictures, validation, row, name, marker
@@ -541,3 +547,29 @@ def test_polars_widest_integers_are_numbers():
     frame = pl.DataFrame({"a": pl.Series([1, 2, None, 4], dtype=pl.Int128)})
     result = polytorch.fit(frame, [3, 5, 0, 9], 1, missing="drop")
     assert result.coefficients() == pytest.approx({(0,): 1, (1,): 2})
+
+
+@pytest.mark.parametrize(
+    ("row", "data"), [("3,-999\n4,-888", {}), ("3,999\n4,998", {}), ("9999,3", {"log": "x"})]
+)
+def test_a_marker_shows_beside_other_codes_and_under_a_logarithm(save, row, data):
+    with pytest.raises(InputError, match=r"holds -?9+, far"):
+        run_with(save, row, **data)
+
+
+@pytest.mark.parametrize("rare", [[999, 949], [999, 999]], ids=["neighbour", "fee"])
+def test_rare_values_that_a_sample_misses_are_no_markers(tmp_path, no_pictures, rare):
+    table = np.zeros((400_000, 2))
+    table[:, 0], table[[1_000, 2_000], 1] = np.linspace(0, 1, len(table)), rare
+    np.save(tmp_path / "rows.npy", table)
+    data = {"path": tmp_path / "rows.npy", "target": -1, "validation": 0}
+    assert polytorch.run({"output": tmp_path, "data": data}).rows == len(table)
+
+
+def test_another_far_number_that_repeats_gets_a_warning(save, no_pictures):
+    with pytest.warns(polytorch.errors.PolytorchWarning, match="'x' holds -200, far.*`missing_values`"):
+        run_with(save, "-200,1\n-200,2\n-200,3")
+
+
+def test_quoted_labels_and_a_separator_at_the_end_are_not_from_r(save):
+    assert values(open_path(save('"id","x","y"\n"a",1,2,\n"b",3,4,\n'))).tolist() == [[1, 2], [3, 4]]

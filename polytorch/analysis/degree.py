@@ -43,6 +43,7 @@ class DegreeSearch:
     degree: int
     errors: dict[int, float]  # in the targets' units, averaged over them
     spreads: dict[int, float]
+    spared_far_rows: bool  # from judging
 
 
 def highest_degree(settings: FitSettings, source: Source) -> int:
@@ -53,7 +54,12 @@ def highest_degree(settings: FitSettings, source: Source) -> int:
     return next((degree for degree in lower if _obstacle(degree + 1, settings, source)), HIGHEST_DEGREE)
 
 
-def note_on_search(search: DegreeSearch, settings: FitSettings, source: Source) -> str:
+def notes_on_search(search: DegreeSearch, settings: FitSettings, source: Source) -> list[str]:
+    far = "the furthest rows did not judge the degree, so the fit may swing among them; `log` shortens a tail"
+    return [_note_on_range(search, settings, source), *[far] * (search.spared_far_rows and search.degree > 1)]
+
+
+def _note_on_range(search: DegreeSearch, settings: FitSettings, source: Source) -> str:
     top = max(search.errors)
     note = f"degree {search.degree} was chosen from {min(search.errors)} to {top}"
     if (
@@ -83,14 +89,15 @@ def search_degrees(
     fixed = len(problem.basis.terms) - problem.size
     ends = [end - fixed for end in problem.basis.terms.ends[fixed:]]  # free terms by degree
     objective = Objective(problem, kernels)
-    builder = Preconditioning(objective, random)
+    builder, spared = Preconditioning(objective, random), False
     if builder.takes_all_rows and not problem.robust:
         prefixes = Prefixes(builder.first().factor, ends)
         rows, losses = _leave_one_out(objective, problem.survey.sample.rows, prefixes)
     else:
-        rows = problem.survey.sample.thinned(max(problem.survey.rows // 4, 1), random).rows
+        drawn = problem.survey.sample.thinned(max(problem.survey.rows // 4, 1), random).rows
         # Far rows stay in training: without them the highest degree would swing wildly just there.
-        rows = _without_furthest(rows, problem.coverage)
+        rows = _without_furthest(drawn, problem.coverage)
+        spared = len(rows) < len(drawn)
         projected = None if problem.robust else _projected(_Without(problem, kernels, rows), ends, random)
         if projected is None:
             each = (problem_at(degree) for degree in range(fixed, fixed + len(ends)))
@@ -114,6 +121,7 @@ def search_degrees(
         fixed + int(good.int().argmax(0).max()),
         dict(enumerate((errors @ units).tolist(), fixed)),
         dict(enumerate((spreads @ units).tolist(), fixed)),
+        spared,
     )
 
 

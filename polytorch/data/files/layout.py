@@ -1,6 +1,7 @@
 """Where the table is in a text file: its separator, its header and its first row."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -18,6 +19,8 @@ from polytorch.errors import InputError
 SEPARATORS = ("\t", ";", "|", ",", SPACE)
 EXAMINED_ROWS = 300
 EXAMINED_CELLS = 20  # of each row
+# R quotes its row numbers, but no others, and gives them no name. An empty last cell is then a column.
+R_ROW = re.compile(r'"\d+"([,;\t])("[^"]*"\1)*-?\d')
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
 
     width = max((row.filled for row in body if len(row.cells) == fields), default=0)
     named = 0 if header is None or reading.names else len(header.cells)
-    if header and body and named == fields - 1 and _are_from_r(lines, header, body[0]):
+    if header and body and named == fields - 1 and R_ROW.match(lines[body[0].line - 1]):
         width = fields
     if header and named and (named < width or (separator == SPACE and named > width > 0)):
         raise InputError(
@@ -165,12 +168,6 @@ def _has_hash_labels(records: Sequence[Record], fields: int) -> bool:
     return all(each.starts_with("#") for each in valued) and any(
         resembles_row(each, fields) for each in valued
     )
-
-
-def _are_from_r(lines: Sequence[str], header: Record, row: Record) -> bool:
-    """R quotes names but not numbers, and gives row names no heading. A last, empty cell is then a column."""
-    names, cells = lines[header.line - 1], lines[row.line - 1]
-    return names[0] == cells[0] == '"' and cells.count('"') < 2 * row.filled
 
 
 def _names_a_count(record: Record, fields: int, sought: set[str]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from polytorch.report.comparison.trials import Entry, short_name
+from polytorch.report.comparison.trials import Entry, as_text, short_name
 from polytorch.report.sheet import BLUE, GREEN, ORANGE, number
 
 Style = dict[str, Any]  # properties of a Matplotlib line
@@ -51,4 +51,4 @@ def _describe(entry: Entry, key: str) -> str:
         return PurePath(value).name
     if isinstance(value, str) and value not in ("auto", "none"):
         return value
-    return f"{key_in_words(entry, key)} {number(value, 6) if type(value) in (int, float) else value}"
+    return f"{key_in_words(entry, key)} {number(value, 6) if type(value) in (int, float) else as_text(value)}"
