@@ -269,7 +269,7 @@ def test_keys_that_end_alike_are_named_in_full():
             "3 trials, by a",
         ),
         ([trial({"a": f"name {value}"}, 100.0 - value) for value in range(100)], "name 99"),
-        ([trial({"a": value}, 1.0) for value in ([1, 2], None, "auto")], "a [1, 2]"),
+        ([trial({"a": value}, 1.0) for value in ([1, 2], None, "auto")], "a 1,2"),
     ],
 )
 def test_awkward_sweeps_are_drawn(trials, expected):
