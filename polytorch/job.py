@@ -105,15 +105,16 @@ class Job:
         """
         started = time.perf_counter()
         inputs, search = len(source.schema.inputs), settings.degree == "auto"
+        rows = int(source.span * (1 - settings.validation))
         if search:
-            settings = settings.model_copy(update={"degree": highest_degree(settings, source)})
+            settings = settings.model_copy(update={"degree": highest_degree(settings, inputs, rows)})
         limits, terms = asked_limits(settings, inputs), asked_count(settings, inputs)
         device = choose_device(settings.device, source.device, source.span * terms)
         kernels = choose_kernels(
             device, source.span, terms, len(source.schema.targets), settings.loss == "huber"
         )
         data = Dataset.of(source, device, workers, progress)
-        small = source.span * (1 - settings.validation) <= all_rows_limit(terms)
+        small = rows <= all_rows_limit(terms)
         kept = kernels.can_keep(source.span, terms + len(source.schema.targets))
         if small or kept:
             sample_size = source.span
@@ -147,7 +148,9 @@ class Job:
             return self.problem(scaling="orthonormal", degree=degree)
 
         assert isinstance(self.settings.degree, int)
-        search = search_degrees(problem_at, self.settings.degree, self.kernels, self.settings.seed)
+        inputs, rows = len(self.source.schema.inputs), self.selection.training.survey.rows
+        highest = min(self.settings.degree, highest_degree(self.settings, inputs, rows))
+        search = search_degrees(problem_at, highest, self.kernels, self.settings.seed)
         settings, seconds = self._changed({"degree": search.degree}), self.seconds + clock() - started
         return replace(self, settings=settings, searching=False, search=search, seconds=seconds)
 

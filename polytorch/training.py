@@ -145,7 +145,7 @@ def _result(
     )
     if (search := job.search) is not None:
         result.degree_errors, result.degree_error_spreads = search.errors, search.spreads
-        result.notes += notes_on_search(search, job.settings, job.source)
+        result.notes += notes_on_search(search, job.settings, model.inputs, survey.rows)
     if validation is not None:
         mean_squares = (
             as_array(squared_errors(validation, model, job.kernels)) / validation.survey.total_weight
@@ -162,8 +162,10 @@ def _target_deviation(problem: Problem, weights: Tensor) -> Array:
     survey = problem.survey
     if not problem.robust:
         return survey.targets.deviation
-    fitted = as_array(Kernels(problem.basis).evaluate(problem.coverage.rough.rows.x, weights))
-    return np.hypot(fitted.std(0) * problem.target_scale, survey.robust_targets[1])
+    rows = problem.coverage.rough.rows
+    fitted, weight = to_host(Kernels(problem.basis).evaluate(rows.x, weights), rows.weights())
+    variance = np.average((fitted - np.average(fitted, 0, weight)) ** 2, 0, weight)
+    return np.hypot(np.sqrt(variance) * problem.target_scale, survey.robust_targets[1])
 
 
 def _r2(squares: Array, total: Array) -> PerTarget:

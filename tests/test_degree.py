@@ -187,3 +187,14 @@ def test_a_rare_regime_far_from_the_usual_one_judges_the_degree():
     result = polytorch.fit(x, 1e-4 * x**3 + random.normal(size=rows), "auto")
     assert result.degree == 3
     assert "furthest rows did not judge" in result.notes[-1]
+
+
+@pytest.mark.parametrize(("kept", "max_degree"), [(300, None), (100, 8)])
+def test_huber_tries_no_degree_that_could_meet_every_row(kept, max_degree):
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, (1_000, 3))
+    y = 1 + x[:, 0] + 2 * x[:, 0] * x[:, 2] + 0.1 * random.normal(size=len(x))
+    y[kept:] = np.nan
+    result = polytorch.fit(x, y, "auto", max_degree=max_degree, loss="huber", missing="drop")
+    assert result.degree == 2
+    assert result.notes[-1].endswith(f"half the {kept} rows")

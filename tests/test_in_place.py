@@ -288,3 +288,13 @@ def test_a_bad_value_ends_the_read_of_a_stream(monkeypatch):
     with pytest.raises(InputError, match="row 5: 'y' is infinite"):
         polytorch.fit(stream := Stream(x, y), degree=3)
     assert stream.reads < 0.2
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 10**6])
+def test_few_usable_rows_of_a_long_stream_are_sampled_in_full(monkeypatch, cache_bytes):
+    monkeypatch.setattr("polytorch.data.dataset.CACHE_BYTES", cache_bytes)
+    x, y = problems.make(problems.normal, 0, 600_000, 6)
+    y[np.arange(len(y)) % 4_000 > 0] = np.nan
+    result, expected = polytorch.fit(Stream(x, y), degree=3), polytorch.fit(x[::4_000], y[::4_000], 3)
+    assert (result.converged, result.rank, result.dropped_rows) == (True, 84, 599_850)
+    assert result.rmse == pytest.approx(expected.rmse)

@@ -240,3 +240,39 @@ def test_a_far_first_row_that_weighs_nothing_changes_nothing(rows, gaps):
     result = polytorch.fit(x, y, 2, l2=0.1, sample_weight=weight, missing="drop")
     assert result.r2 == pytest.approx(expected.r2, rel=1e-5)
     assert result.coefficients() == pytest.approx(expected.coefficients(), rel=1e-5)
+
+
+def relative_errors(decades):
+    random = np.random.default_rng(0)
+    x = 10 ** random.uniform(0, decades, 2_000)
+    truth = 5 + 3 * x + x**3
+    return x, truth * (1 + 0.01 * random.normal(size=len(x))), truth**-2
+
+
+@each_solver
+def test_huber_under_weights_for_relative_errors(solver):
+    x, y, weight = relative_errors(6)
+    design, root = np.vander(x, 4), np.sqrt(weight)
+    residual = y - solver(x, y, 3, loss="huber", sample_weight=weight).predict(x)
+    order = abs(residual).argsort()
+    median = abs(residual[order])[weight[order].cumsum().searchsorted(weight.sum() / 2)]
+    pull = root * residual.clip(-1.345 * median / 0.6744897501960817, 1.345 * median / 0.6744897501960817)
+    columns = design * root[:, None]
+    basis = np.linalg.qr(columns / np.linalg.norm(columns, axis=0)).Q
+    assert np.linalg.norm(basis.T @ pull) < 1e-6 * np.linalg.norm(root * residual)
+
+
+def test_a_model_that_only_grows_is_printed_in_plain_powers():
+    x, y, weight = relative_errors(4)
+    assert "(x" not in polytorch.fit(x, y, 3, sample_weight=weight).equation()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_unit_of_the_weights_does_not_matter_to_huber(seed):
+    random = np.random.default_rng(seed)
+    x = random.uniform(-1, 1, 20)
+    y = 1 + x + x**2 + 0.1 * random.standard_t(3, len(x))
+    plain, weighted = (
+        polytorch.fit(x, y, 2, loss="huber", sample_weight=w) for w in (None, np.full(20, 0.1))
+    )
+    assert weighted.coefficients() == pytest.approx(plain.coefficients(), rel=1e-6)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from polytorch.data.coverage import Coverage
-from polytorch.data.source import Source
 from polytorch.errors import InputError
 from polytorch.host import Nimble, as_array, nimble, to_device
 from polytorch.kernels.reference import Kernels
@@ -46,39 +45,34 @@ class DegreeSearch:
     spared_far_rows: bool  # from judging
 
 
-def highest_degree(settings: FitSettings, source: Source) -> int:
-    """The top of the search: by default as high as leaves two rows to a term, within `MOST_TERMS`."""
-    if settings.max_degree is not None:
-        return settings.max_degree
-    lower = range(1, HIGHEST_DEGREE)
-    return next((degree for degree in lower if _obstacle(degree + 1, settings, source)), HIGHEST_DEGREE)
+def highest_degree(settings: FitSettings, inputs: int, rows: int) -> int:
+    """The top of the search on this many training rows."""
+    top = HIGHEST_DEGREE if settings.max_degree is None else settings.max_degree
+    return next((degree for degree in range(1, top) if _obstacle(degree + 1, settings, inputs, rows)), top)
 
 
-def notes_on_search(search: DegreeSearch, settings: FitSettings, source: Source) -> list[str]:
-    far = "the furthest rows did not judge the degree, so the fit may swing among them; `log` shortens a tail"
-    return [_note_on_range(search, settings, source), *[far] * (search.spared_far_rows and search.degree > 1)]
-
-
-def _note_on_range(search: DegreeSearch, settings: FitSettings, source: Source) -> str:
+def notes_on_search(search: DegreeSearch, settings: FitSettings, inputs: int, rows: int) -> list[str]:
     top = max(search.errors)
     note = f"degree {search.degree} was chosen from {min(search.errors)} to {top}"
-    if (
-        settings.max_degree is None
-        and top < HIGHEST_DEGREE
-        and (obstacle := _obstacle(top + 1, settings, source))
-    ):
-        return f"{note}, as {obstacle}; set max_degree to try more"
-    return note + "; raise max_degree to try more" * (search.degree == top)
+    asked = HIGHEST_DEGREE if settings.max_degree is None else settings.max_degree
+    if top < asked and (obstacle := _obstacle(top + 1, settings, inputs, rows)):
+        note += f", as {obstacle}"
+    elif search.degree == top:
+        note += "; raise max_degree to try more"
+    far = "the furthest rows did not judge the degree, so the fit may swing among them; `log` shortens a tail"
+    return [note, far] if search.spared_far_rows and search.degree > 1 else [note]
 
 
-def _obstacle(degree: int, settings: FitSettings, source: Source) -> str | None:
-    """What keeps the default search below this degree, if anything does."""
-    terms = count_terms((degree,) * len(source.schema.inputs), degree, settings.interactions)
-    rows = int(source.span * (1 - settings.validation))
-    if terms <= min(rows // 2, MOST_TERMS):
+def _obstacle(degree: int, settings: FitSettings, inputs: int, rows: int) -> str | None:
+    """What keeps the search below this degree, if anything does."""
+    terms = count_terms((degree,) * inputs, degree, settings.interactions)
+    stop = f"degree {degree} has {terms:,} terms and the search stops at"
+    if terms > rows // 2 and settings.loss == "huber":  # such a degree could meet the held-out rows too
+        return f"{stop} half the {rows:,} rows"
+    if settings.max_degree is not None or terms <= min(rows // 2, MOST_TERMS):
         return None
     limit = f"{MOST_TERMS:,}" if terms > MOST_TERMS else f"half the {rows:,} rows"
-    return f"degree {degree} has {terms:,} terms and the search stops at {limit}"
+    return f"{stop} {limit}; set max_degree to try more"
 
 
 def search_degrees(

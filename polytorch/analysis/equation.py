@@ -16,6 +16,7 @@ from polytorch.model.powers import exact_coefficients
 SHIFT_ABOVE = 1e6  # terms this large cancel, so the equation shifts its variables
 UNFAITHFUL_ABOVE = 1e11  # float64 itself then loses the predictions' fifth digit
 NOISE_BELOW = 1e-12  # a term that never reaches this is rounding error, and is not shown
+LEAST_GAIN = 10  # of a shift; with less, the terms are large because the model grows, not because they cancel
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,8 @@ class Equation:
         step = 10 ** np.floor(np.log10(np.where(high > low, (high - low) / 4, 1)))
         middle = np.array([float(f"{value:.15g}") for value in np.round((low + high) / 2 / step) * step])
         shifted = expand(model, middle)
-        return min(
-            equation, cls(shifted, shifted.sizes(low, high, spread)), key=lambda each: each.cancellation
-        )
+        other = cls(shifted, shifted.sizes(low, high, spread))
+        return other if LEAST_GAIN * other.cancellation < equation.cancellation else equation
 
     @property
     def cancellation(self) -> float:

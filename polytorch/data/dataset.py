@@ -37,6 +37,7 @@ class Dataset:
     journal: Journal = field(default_factory=Journal)
     move: Mover = field(default_factory=Mover)
     view: Rows | None = None  # this worker's rows in a form that spares the compiled kernels a copy
+    counted: int | None = None  # how many of this worker's rows pass the source's filter, if that is known
 
     @classmethod
     def of(
@@ -117,7 +118,7 @@ class Dataset:
             for start in self.share[::size] or [self.share.start]
         )
         if self.device.type == "cuda":
-            rows = hold(parts, len(self.share), self.device)
+            rows = hold(parts, self.most_rows, self.device)
         elif self.fits_cache:
             rows = Rows.join(list(parts))
         if rows is None:
@@ -125,8 +126,15 @@ class Dataset:
         return replace(self, source=Resident(rows, self.source.schema), share=range(len(rows)))
 
     @property
+    def most_rows(self) -> int:
+        """That a pass of this worker's can give."""
+        if self.view is not None:
+            return self.view.count
+        return len(self.share) if self.counted is None else self.counted
+
+    @property
     def fits_cache(self) -> bool:
-        return len(self.share) * self.source.row_bytes <= CACHE_BYTES
+        return self.most_rows * self.source.row_bytes <= CACHE_BYTES
 
     @property
     def _in_place(self) -> bool:

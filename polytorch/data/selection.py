@@ -19,6 +19,7 @@ from polytorch.kernels.rows import Rows
 from polytorch.settings import Missing
 
 SAMPLE_ROWS, FIRST_ROWS = 32_768, 4_096
+THIN_SAMPLE = 0.4  # of the size that was asked for
 SPLIT_PERIOD = 65_537  # a prime, so that the repeating split does not fall in step with a grid
 
 
@@ -48,14 +49,21 @@ def select_rows(
 ) -> Selection:
     """For `skippable`, see `Filtered`."""
 
-    def split(usable: Rule | None) -> Selection:
-        sides = [side.cached() for side in _sides(data, validation, seed, usable, skippable)]
-        surveys, parts = take_surveys(sides, kernels, sample_size, seed), []
+    def surveyed(sides: list[Dataset]) -> list[Part]:
+        sides, parts = [side.cached() for side in sides], []
+        surveys = take_surveys(sides, kernels, sample_size, seed)
         for side, name in zip(sides, ("training", "validation"), strict=False):
             try:
                 parts.append(Part(side, next(surveys)))
             except UnusableRows:
                 raise UnusableRows(name) from None
+        return parts
+
+    def split(usable: Rule | None) -> Selection:
+        parts = surveyed(_sides(data, validation, seed, usable, skippable))
+        # A stream is sampled before its rows are counted, and so too thinly if most of them are left out.
+        if len(parts[0].survey.sample) < min(sample_size * THIN_SAMPLE, parts[0].survey.rows):
+            parts = surveyed([replace(part.data, counted=part.survey.own_rows) for part in parts])
         return Selection(parts[0], parts[1] if validation else None)
 
     with suppress(UnusableRows):  # clean data, the usual case, pay for no search

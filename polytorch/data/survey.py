@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from polytorch.data.dataset import Dataset
+from polytorch.data.medians import weighted_median
 from polytorch.data.sampling import Sample
 from polytorch.data.schema import Schema
 from polytorch.errors import InputError
@@ -47,14 +48,17 @@ class Survey:
     @cached_property
     def robust_targets(self) -> tuple[Array, Array]:
         """Their median and typical distance from it: a few huge outliers own the mean and the deviation."""
-        y = self.sample.rows.y.double()
-        median = y.median(0).values
+        y, weight = self.sample.rows.y.double(), self.sample.rows.weights()
+        median = weighted_median(y, weight)
         sizes = (y - median).abs_()
-        center, typical = to_host(median, sizes.median(0).values)
+        center, typical = to_host(median, weighted_median(sizes, weight))
         if typical.all():
             return center, typical
-        untied = as_array(sizes.where(sizes > 0, torch.nan).nanmedian(0).values)
-        return center, np.where(typical > 0, typical, np.fmin(self.targets.deviation, untied))
+        untied = as_array(
+            torch.cat([weighted_median(each, weight * (each[:, 0] > 0)) for each in sizes.split(1, 1)])
+        )
+        fallback = np.minimum(self.targets.deviation, np.where(untied > 0, untied, np.inf))
+        return center, np.where(typical > 0, typical, fallback)
 
 
 class UnusableRows(Exception):
@@ -78,8 +82,7 @@ def take_surveys(
     sides: Sequence[Dataset], kernels: type[Kernels], sample_size: int, seed: int
 ) -> Iterator[Survey]:
     """Of each side in turn, once all have been read."""
-    expected = (len(side.share) if side.view is None else side.view.count for side in sides)
-    rates = [sample_size / max(sum(sides[0].workers.gather(rows)), 1) for rows in expected]
+    rates = [sample_size / max(sum(side.workers.gather(side.most_rows)), 1) for side in sides]
     randoms = [np.random.default_rng(seed) if rate < 1 else None for rate in rates]
     batches: list[list[_Batch]] = [[] for _ in sides]
     for at, rows in Dataset.sweep_all(sides, "scaling"):

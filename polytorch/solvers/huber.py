@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from polytorch.data.medians import weighted_median
 from polytorch.data.passes import whole_pass
 from polytorch.data.sampling import Sample
-from polytorch.host import Array, joined, nimble, to_device
+from polytorch.host import Array, joined, to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.solvers.problem import Problem
@@ -42,7 +43,7 @@ def threshold_of(errors: Tensor, weight: Tensor | None) -> Tensor:
     if weight is None and errors.is_cpu:
         median = torch.from_numpy(_median(errors.numpy().T))
     else:
-        median = _weighted_median(errors, torch.ones_like(errors[:, 0]) if weight is None else weight)
+        median = weighted_median(errors, torch.ones_like(errors[:, 0]) if weight is None else weight)
     return (median * THRESHOLD_PER_MEDIAN).clamp(min=LEAST_THRESHOLD)
 
 
@@ -65,11 +66,3 @@ def _median(values: Array) -> Array:
     count = values.shape[1]
     values.partition(count // 2)
     return (values[:, : (count + 1) // 2].max(1) + values[:, count // 2]) / 2
-
-
-def _weighted_median(values: Tensor, weight: Tensor) -> Tensor:
-    """Per column. Whole weights give the median of rows repeated that often."""
-    order = to_device(nimble(values).T.argsort(1), values.device)  # NumPy's sort is several times quicker
-    below = to_device(nimble(weight)[nimble(order)].cumsum(1), values.device).contiguous()
-    middle = [torch.searchsorted(below, below[:, -1:] / 2, side=side) for side in ("left", "right")]
-    return values.T.gather(1, order.gather(1, torch.cat(middle, dim=1))).mean(1)

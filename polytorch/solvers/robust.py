@@ -32,7 +32,7 @@ class _Pair(NamedTuple):
 def without_huge_outliers(problem: Problem, rows: Rows) -> Rows:
     """For the start by least squares, which they would spoil."""
     reach = to_device(OUTLYING * problem.target_scale * problem.typical_spread, problem.device)
-    middle = rows.y.median(0).values
+    middle = to_device(problem.survey.robust_targets[0], problem.device)
     return Rows(rows.x, rows.y.double().clamp(middle - reach, middle + reach), rows.weight)
 
 
