@@ -149,7 +149,7 @@ class Job:
 
         assert isinstance(self.settings.degree, int)
         inputs, rows = len(self.source.schema.inputs), self.selection.training.survey.rows
-        highest = min(self.settings.degree, highest_degree(self.settings, inputs, rows))
+        highest = min(self.settings.degree, highest_degree(self.settings, inputs, rows, self.coverage))
         search = search_degrees(problem_at, highest, self.kernels, self.settings.seed)
         settings, seconds = self._changed({"degree": search.degree}), self.seconds + clock() - started
         return replace(self, settings=settings, searching=False, search=search, seconds=seconds)

@@ -145,7 +145,7 @@ def _result(
     )
     if (search := job.search) is not None:
         result.degree_errors, result.degree_error_spreads = search.errors, search.spreads
-        result.notes += notes_on_search(search, job.settings, model.inputs, survey.rows)
+        result.notes += notes_on_search(search, job.settings, survey.rows, job.coverage)
     if validation is not None:
         mean_squares = (
             as_array(squared_errors(validation, model, job.kernels)) / validation.survey.total_weight

@@ -198,3 +198,10 @@ def test_huber_tries_no_degree_that_could_meet_every_row(kept, max_degree):
     result = polytorch.fit(x, y, "auto", max_degree=max_degree, loss="huber", missing="drop")
     assert result.degree == 2
     assert result.notes[-1].endswith(f"half the {kept} rows")
+
+
+def test_hubers_search_counts_no_powers_of_flags():
+    random = np.random.default_rng(0)
+    x = np.c_[random.uniform(-1, 1, 100), random.integers(0, 2, (100, 12))]
+    y = np.cos(5 * np.arccos(x[:, 0])) + x[:, 1] + 0.05 * random.normal(size=100)
+    assert polytorch.fit(x, y, "auto", loss="huber", max_degree=6, interactions=1).degree == 5

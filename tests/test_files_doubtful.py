@@ -550,7 +550,8 @@ def test_polars_widest_integers_are_numbers():
 
 
 @pytest.mark.parametrize(
-    ("row", "data"), [("3,-999\n4,-888", {}), ("3,999\n4,998", {}), ("9999,3", {"log": "x"})]
+    ("row", "data"),
+    [("3,-999\n4,-888", {}), ("3,999\n4,998", {}), ("3,-999\n4,9999", {}), ("9999,3", {"log": "x"})],
 )
 def test_a_marker_shows_beside_other_codes_and_under_a_logarithm(save, row, data):
     with pytest.raises(InputError, match=r"holds -?9+, far"):

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -110,3 +112,12 @@ def test_a_shuffle_in_windows_yields_each_row_once_and_mixes_sorted_rows(monkeyp
     assert len(windows) == 11
     assert torch.cat(windows).sort().values.tolist() == numbers.tolist()
     assert all(abs(window[:200].mean() - 5_000) < 1_000 for window in windows)
+
+
+def test_a_few_heavy_rows_do_not_make_sgd_diverge():
+    random = np.random.default_rng(0)
+    x, weight = random.normal(size=(30_000, 4)), np.ones(30_000)
+    y = np.sin(x[:, 0]) + np.tanh(x[:, 1]) + 0.2 * random.normal(size=len(x))
+    weight[random.choice(len(x), 10)] = 1e4
+    with warnings.catch_warnings(action="ignore", category=polytorch.ConvergenceWarning):
+        assert polytorch.fit(x, y, 3, optimizer="sgd", sample_weight=weight, check=True).gap < 0.2

@@ -10,6 +10,9 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 
 import polytorch
+from polytorch.data.arrays import as_source
+from polytorch.job import Job
+from polytorch.settings import FitSettings
 from tests import problems
 
 each_solver = pytest.mark.parametrize("solver", [polytorch.fit, polytorch.closed_form])
@@ -276,3 +279,14 @@ def test_the_unit_of_the_weights_does_not_matter_to_huber(seed):
         polytorch.fit(x, y, 2, loss="huber", sample_weight=w) for w in (None, np.full(20, 0.1))
     )
     assert weighted.coefficients() == pytest.approx(plain.coefficients(), rel=1e-6)
+
+
+def test_a_heavy_outlier_in_the_sample_does_not_own_hubers_spread():
+    random, rows = np.random.default_rng(0), 300_000
+    x, weight = random.uniform(-1, 1, rows), np.ones(rows)
+    y = 1 + x + 0.1 * random.normal(size=rows)
+    job = Job.survey(as_source(x, y, weight), FitSettings(degree=9, loss="huber"))
+    at = np.flatnonzero(x == job.selection.training.survey.sample.rows.x[9_000].item())
+    y[at], weight[at] = 1e20, 0.13 * rows
+    result = polytorch.fit(x, y, 9, loss="huber", sample_weight=weight)
+    assert np.median(abs(result.predict(x) - 1 - x)) < 0.1

@@ -18,6 +18,7 @@ from polytorch.host import Nimble, as_array, nimble, to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.kernels.terms import count_terms
+from polytorch.model.planning import carried_limits
 from polytorch.settings import FitSettings, TrainSettings
 from polytorch.solvers.conjugate import Conjugate
 from polytorch.solvers.directions import conjugate_points
@@ -45,17 +46,18 @@ class DegreeSearch:
     spared_far_rows: bool  # from judging
 
 
-def highest_degree(settings: FitSettings, inputs: int, rows: int) -> int:
-    """The top of the search on this many training rows."""
+def highest_degree(settings: FitSettings, inputs: int, rows: int, coverage: Coverage | None = None) -> int:
+    """The top of the search on this many training rows. Before the survey there is no coverage."""
     top = HIGHEST_DEGREE if settings.max_degree is None else settings.max_degree
-    return next((degree for degree in range(1, top) if _obstacle(degree + 1, settings, inputs, rows)), top)
+    barred = (degree for degree in range(2, top + 1) if _obstacle(degree, settings, inputs, rows, coverage))
+    return next(barred, top + 1) - 1
 
 
-def notes_on_search(search: DegreeSearch, settings: FitSettings, inputs: int, rows: int) -> list[str]:
+def notes_on_search(search: DegreeSearch, settings: FitSettings, rows: int, coverage: Coverage) -> list[str]:
     top = max(search.errors)
     note = f"degree {search.degree} was chosen from {min(search.errors)} to {top}"
     asked = HIGHEST_DEGREE if settings.max_degree is None else settings.max_degree
-    if top < asked and (obstacle := _obstacle(top + 1, settings, inputs, rows)):
+    if top < asked and (obstacle := _obstacle(top + 1, settings, len(coverage.median), rows, coverage)):
         note += f", as {obstacle}"
     elif search.degree == top:
         note += "; raise max_degree to try more"
@@ -63,16 +65,20 @@ def notes_on_search(search: DegreeSearch, settings: FitSettings, inputs: int, ro
     return [note, far] if search.spared_far_rows and search.degree > 1 else [note]
 
 
-def _obstacle(degree: int, settings: FitSettings, inputs: int, rows: int) -> str | None:
+def _obstacle(
+    degree: int, settings: FitSettings, inputs: int, rows: int, coverage: Coverage | None
+) -> str | None:
     """What keeps the search below this degree, if anything does."""
-    terms = count_terms((degree,) * inputs, degree, settings.interactions)
-    stop = f"degree {degree} has {terms:,} terms and the search stops at"
-    if terms > rows // 2 and settings.loss == "huber":  # such a degree could meet the held-out rows too
-        return f"{stop} half the {rows:,} rows"
+    terms, half = count_terms((degree,) * inputs, degree, settings.interactions), f"half the {rows:,} rows"
+    if settings.loss == "huber" and coverage is not None:
+        limits = carried_limits((degree,) * inputs, settings.intercept, coverage)
+        if (carried := count_terms(limits, degree, settings.interactions)) > rows // 2:
+            # Such a degree could meet the held-out rows too, as its first steps see them.
+            return f"degree {degree} has {carried:,} terms and Huber's search stops at {half}"
     if settings.max_degree is not None or terms <= min(rows // 2, MOST_TERMS):
         return None
-    limit = f"{MOST_TERMS:,}" if terms > MOST_TERMS else f"half the {rows:,} rows"
-    return f"{stop} {limit}; set max_degree to try more"
+    limit = f"{MOST_TERMS:,}" if terms > MOST_TERMS else half
+    return f"degree {degree} has {terms:,} terms and the search stops at {limit}; set max_degree to try more"
 
 
 def search_degrees(

@@ -14,6 +14,7 @@ NINES = re.compile(r"(-99|999)9*(\.9+)?")
 # Files that tell kinds of gaps apart have such codes too: 997, 998, 777, 888 and so on.
 _DIGITS = [each * size + last for size in range(1, 10) for last in "6789" for each in ("9", last)]
 CODES = [sign * int(digits) for digits in _DIGITS for sign in (1, -1)]
+WHOLE_NINES = [code for code in CODES if NINES.fullmatch(str(code))]
 # How many times the range of the other values a marker lies beyond them. 999 may well be a price.
 GAP_BELOW, GAP_ABOVE = 0.5, 10
 FEWEST_REPEATS, FEWEST_OTHERS = 3, 4
@@ -63,7 +64,8 @@ def _values(rows: Rows, at: int, column: Column) -> Array:
 
 
 def _others(values: Array, marker: float) -> Array:
-    coded = np.isin(np.trunc(values), CODES) & (values / marker > 0.5)
+    whole = np.trunc(values)
+    coded = np.isin(whole, WHOLE_NINES) | (np.isin(whole, CODES) & (values / marker > 0.5))
     return values[~(coded | np.isclose(values, marker, rtol=1e-12, atol=0))]
 
 

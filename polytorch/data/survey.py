@@ -22,6 +22,7 @@ from polytorch.kernels.rows import Rows
 from polytorch.threads import assist, thread_count
 
 MANY_ROWS = 500_000
+HEAVY_SHARE = 0.01  # of the total weight
 SMALLEST_RANGE = 1e-140  # sums of squares must not underflow
 
 
@@ -49,6 +50,8 @@ class Survey:
     def robust_targets(self) -> tuple[Array, Array]:
         """Their median and typical distance from it: a few huge outliers own the mean and the deviation."""
         y, weight = self.sample.rows.y.double(), self.sample.rows.weights()
+        # A heavy row that happens to be drawn stands for no others, or one outlier could own the median too.
+        weight = (weight * self.sample.counts()).minimum(weight.clamp(min=HEAVY_SHARE * self.total_weight))
         median = weighted_median(y, weight)
         sizes = (y - median).abs_()
         center, typical = to_host(median, weighted_median(sizes, weight))

@@ -33,14 +33,18 @@ def asked_terms(settings: ModelSettings, inputs: int) -> Terms:
 
 
 def carried_terms(settings: ModelSettings, inputs: int, coverage: Coverage) -> Terms:
-    """The terms asked for, less the powers that an input with few distinct values cannot carry."""
     asked = asked_limits(settings, inputs)
+    return plan_terms(carried_limits(asked, settings.intercept, coverage), max(asked), settings.interactions)
+
+
+def carried_limits(asked: tuple[int, ...], intercept: bool, coverage: Coverage) -> tuple[int, ...]:
+    """Less the powers that an input with few distinct values cannot carry."""
     limits = list(asked)
     for column, levels in coverage.levels.items():
         # With no intercept, the origin is one more point that the polynomial passes through.
-        count = len(levels) + (not settings.intercept and not bool((levels == 0).any()))
+        count = len(levels) + (not intercept and not bool((levels == 0).any()))
         limits[column] = min(limits[column], count - 1)
-    return plan_terms(tuple(limits), max(asked), settings.interactions)
+    return tuple(limits)
 
 
 def fit_basis(

@@ -47,6 +47,9 @@ class MiniBatch:
         self._settings, self._monitor, self._random = settings, monitor, np.random.default_rng(seed)
         builder = Preconditioning(objective, self._random)
         self._preconditioner = builder.first()
+        drawn = None if self._preconditioner.exact else self._preconditioner.sample
+        if drawn is not None and drawn.rows.weight is not None:  # it may lack the few rows that weigh most
+            self._preconditioner = builder.redrawn(self._preconditioner)
         self._factor = self._preconditioner.factor if settings.precondition == "auto" else builder.identity
         self._root = math.sqrt(self._problem.survey.total_weight)
         self._plain = self._factor is builder.identity

@@ -50,7 +50,7 @@ class Sgd(Update):
     def default_rate(
         self, steps: int, batch_rows: int, lowest: float, highest: float, longest_row: float
     ) -> float:
-        enough = 15 / (steps * lowest) if lowest else math.inf
+        enough = 20 / (steps * lowest) if lowest else math.inf  # an exact fit needs e¹⁶
         return min((1 - self.momentum) * min(enough, 0.5 * batch_rows / longest_row), 0.5 / highest)
 
 
