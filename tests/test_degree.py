@@ -205,3 +205,10 @@ def test_hubers_search_counts_no_powers_of_flags():
     x = np.c_[random.uniform(-1, 1, 100), random.integers(0, 2, (100, 12))]
     y = np.cos(5 * np.arccos(x[:, 0])) + x[:, 1] + 0.05 * random.normal(size=100)
     assert polytorch.fit(x, y, "auto", loss="huber", max_degree=6, interactions=1).degree == 5
+
+
+def test_precise_rows_do_not_blur_the_degrees():
+    random = np.random.default_rng(1)
+    x, deviation = random.uniform(-1, 1, 9_000), random.lognormal(0, 1.5, 9_000)
+    y = x + 0.3 * x**3 + deviation * random.normal(size=len(x))
+    assert polytorch.fit(x, y, "auto", sample_weight=deviation**-2).degree == 3

@@ -298,3 +298,9 @@ def test_few_usable_rows_of_a_long_stream_are_sampled_in_full(monkeypatch, cache
     result, expected = polytorch.fit(Stream(x, y), degree=3), polytorch.fit(x[::4_000], y[::4_000], 3)
     assert (result.converged, result.rank, result.dropped_rows) == (True, 84, 599_850)
     assert result.rmse == pytest.approx(expected.rmse)
+
+
+def test_a_small_held_out_share_of_a_stream_is_watched_whole(monkeypatch):
+    monkeypatch.setattr("polytorch.data.dataset.CACHE_BYTES", 0)
+    result = polytorch.fit(Stream(*problems.make(problems.normal, 0, 600_000, 1)), degree=1, validation=0.001)
+    assert result.history[-1]["validation_loss"] == pytest.approx(result.validation_rmse**2, rel=1e-4)

@@ -290,3 +290,11 @@ def test_a_heavy_outlier_in_the_sample_does_not_own_hubers_spread():
     y[at], weight[at] = 1e20, 0.13 * rows
     result = polytorch.fit(x, y, 9, loss="huber", sample_weight=weight)
     assert np.median(abs(result.predict(x) - 1 - x)) < 0.1
+
+
+def test_huber_counts_precise_rows_that_its_sample_lacks():
+    random, rows = np.random.default_rng(0), 300_000
+    x, deviation = random.uniform(-1, 1, rows), np.ones(rows)
+    deviation[random.choice(rows, 50, replace=False)] = 1e-4
+    y = x**3 + deviation * random.normal(size=rows)
+    assert polytorch.fit(x, y, 3, sample_weight=deviation**-2, loss="huber").converged

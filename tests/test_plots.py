@@ -109,7 +109,7 @@ def test_large_data_are_sampled_evenly_and_missing_rows_left_out():
     figure = plot(fit(x[1::1000], y[1::1000], degree=1), x, y)
     shown = figure.axes[0].lines[0].get_xdata()
     np.testing.assert_allclose(shown, np.linspace(0, 1, DRAWN_ROWS), atol=0.02)
-    assert "Drawn: 4,000 of 3,000,000 rows." in texts(figure)
+    assert "Drawn: 4,000 of 1,500,000 rows." in texts(figure)
 
 
 X, Y = noisy(60, 2)
@@ -274,3 +274,15 @@ def test_keys_that_end_alike_are_named_in_full():
 )
 def test_awkward_sweeps_are_drawn(trials, expected):
     assert expected in texts(compared(trials, ["a"]))
+
+
+def test_the_few_usable_rows_among_many_are_all_drawn():
+    x = np.linspace(-1, 1, 400_000)
+    y = np.where(np.arange(len(x)) % 20_000 == 0, np.cos(5 * x), np.nan)
+    assert len(plot(fit(x, y, degree=2, missing="drop"), x, y).axes[0].lines[0].get_xydata()) == 20
+
+
+def test_a_flag_that_is_mostly_set_can_be_the_most_telling_input():
+    x, _ = noisy(1_000, 10)
+    x[:, 0] = x[:, 0] > -0.8
+    assert "x0" in texts(drawn(x, 100 * x[:, 0] + x[:, 1:].sum(1), degree=1))

@@ -112,7 +112,7 @@ def search_degrees(
 
     share = rows.weights() / rows.weights().sum()
     errors = losses @ share  # (degrees, targets)
-    spreads = _spreads(losses, share)
+    spreads = _spreads(losses, share, rows.weight is not None)
     best = errors.argmin(0, keepdim=True)
     exact = to_device(problem.least_residual**2 / problem.survey.total_weight, problem.device)
     good = errors <= (errors + spreads).gather(0, best) + exact
@@ -132,11 +132,17 @@ def _without_furthest(rows: Rows, coverage: Coverage) -> Rows:
     return rows.where(distances <= reach)
 
 
-def _spreads(losses: Tensor, share: Tensor) -> Tensor:
+def _spreads(losses: Tensor, share: Tensor, weighted: bool) -> Tensor:
     """Standard errors. An outlier adds much the same loss to every degree, so it must not blur them all."""
     few = math.ceil(len(share) ** 0.25)  # more than this are the nature of the noise, as rare events are
     capped = losses.minimum(4 * losses.topk(few).values[..., -1:])
-    return (capped.sub_((capped @ share)[..., None]).square_() @ share.square()).sqrt()
+    variance = capped.sub_((capped @ share)[..., None]).square_() @ share.square()
+    if weighted:
+        # Weights may count rows, as above, or be inverse variances. Then it is the products that are alike.
+        parts = losses * share
+        parts = parts.minimum(4 * parts.topk(few).values[..., -1:])
+        variance = variance.minimum(parts.sub_(parts.mean(-1, keepdim=True)).square_().sum(-1))
+    return variance.sqrt()
 
 
 def _leave_one_out(objective: Objective, rows: Rows, prefixes: Prefixes) -> tuple[Rows, Tensor]:

@@ -20,6 +20,7 @@ from polytorch.settings import Missing
 
 SAMPLE_ROWS, FIRST_ROWS = 32_768, 4_096
 THIN_SAMPLE = 0.4  # of the size that was asked for
+LEAST_HELD_OUT = 1_000  # rows in the sample that gives the validation loss
 SPLIT_PERIOD = 65_537  # a prime, so that the repeating split does not fall in step with a grid
 
 
@@ -62,7 +63,8 @@ def select_rows(
     def split(usable: Rule | None) -> Selection:
         parts = surveyed(_sides(data, validation, seed, usable, skippable))
         # A stream is sampled before its rows are counted, and so too thinly if most of them are left out.
-        if len(parts[0].survey.sample) < min(sample_size * THIN_SAMPLE, parts[0].survey.rows):
+        least = zip(parts, (THIN_SAMPLE * sample_size, LEAST_HELD_OUT), strict=False)
+        if any(len(part.survey.sample) < min(size, part.survey.rows) for part, size in least):
             parts = surveyed([replace(part.data, counted=part.survey.own_rows) for part in parts])
         return Selection(parts[0], parts[1] if validation else None)
 

@@ -67,7 +67,8 @@ def fit_rows(scene: Scene) -> tuple[list[Row], list[str]]:
 def _most_telling(scene: Scene, varying: list[int], most: int) -> list[int]:
     def change(at: int) -> float:
         values = scene.x[:, at]
-        bins = np.quantile(values, np.linspace(0, 1, 9)[1:-1]).searchsorted(values)
+        edges = np.quantile(values, np.linspace(0, 1, 9)[1:-1])
+        bins = edges.searchsorted(values) + edges.searchsorted(values, "right")  # a tied value gets its own
         means = np.bincount(bins, scene.fitted[:, 0]) / np.bincount(bins).clip(1)
         return float(means[bins].std())
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from polytorch.data.arrays import as_inputs, as_source
-from polytorch.data.sampling import Sample
+from polytorch.data.sampling import PrioritySampler, Sample
 from polytorch.data.schema import Schema
 from polytorch.data.source import Source
 from polytorch.errors import InputError
-from polytorch.host import CPU
+from polytorch.host import CPU, filled
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 
@@ -35,7 +35,7 @@ class Scene:
 
     @classmethod
     def of_sample(cls, result: Result, sample: Rows, all_rows: int) -> Scene:
-        rows = _thinned(sample, DRAWN_ROWS).to(CPU).map(torch.Tensor.double)
+        rows = Sample(sample).thinned(DRAWN_ROWS, seed=0).rows.to(CPU).map(torch.Tensor.double)
         x, y = rows.x.numpy(), rows.y.numpy()
         weight = None if rows.weight is None else rows.weight.numpy()
         return cls(result, x, y, evaluate(result, x), weight, all_rows)
@@ -45,21 +45,20 @@ class Scene:
         """`x` and `y` as `fit` takes them. Rows with a missing or infinite value are left out."""
         inputs = as_inputs(x, result.schema)
         targets = inputs if inputs is x and y is None else _as_targets(y, inputs.span, result.schema)
-        parts, all_rows = [], 0
+        sampler, all_rows = None, 0
         size = min(inputs.batch_rows, targets.batch_rows, 2**20)
         for start in range(0, inputs.span, size):
             stop = min(start + size, inputs.span)
             rows = inputs.read(start, stop)
             if targets is not inputs:
                 rows = Rows(rows.x, targets.read(start, stop).x.to(rows.x.device))
+            rows = rows.where(rows.x.isfinite().all(1) & rows.y.isfinite().all(1))
             all_rows += len(rows)
-            # More than will be drawn, so that enough are left where many have a missing value.
-            rows = _thinned(rows, -(-8 * DRAWN_ROWS * (stop - start) // inputs.span))
-            parts.append(rows.where(rows.x.isfinite().all(1) & rows.y.isfinite().all(1)))
-        sample = Rows.join(parts)
-        if not len(sample):
+            sampler = sampler or PrioritySampler(DRAWN_ROWS, rows[:0], seed=0)
+            sampler.offer(rows, filled((len(rows),), 1, rows.x.device))
+        if sampler is None or not all_rows:
             raise InputError("there are no rows to plot: each has a missing or infinite value")
-        return cls.of_sample(result, sample, all_rows)
+        return cls.of_sample(result, sampler.sample().rows, all_rows)
 
     @property
     def targets(self) -> range:
@@ -90,7 +89,3 @@ def _as_targets(y: Any, rows: int, schema: Schema) -> Source:
         raise InputError(f"y has {len(given)} columns but the model has {len(schema.targets)} targets")
     named = {column.name for column in given} == {column.name for column in schema.targets}
     return as_inputs(y, Schema(schema.targets, (), named))
-
-
-def _thinned(rows: Rows, size: int) -> Rows:
-    return Sample(rows).thinned(size, seed=0).rows

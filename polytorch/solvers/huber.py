@@ -52,9 +52,20 @@ def rests_on_few_rows(problem: Problem, kernels: Kernels, weights: Tensor, thres
 
     The loss then has next to no curvature, and a small gradient says nothing of the gap.
     """
-    rows = problem.survey.sample.rows
-    within = (_errors(kernels, rows, weights) <= threshold).sum(0)
-    return int(within.min()) < min(2 * problem.size, len(rows) / 4)
+    sample = problem.survey.sample
+    enough = min(2 * problem.size, len(sample) / 4)
+    within = (_errors(kernels, sample.rows, weights) <= threshold).sum(0)
+    if int(within.min()) < enough and sample.stands_for is not None:
+        within = _rows_within(problem, kernels, weights, threshold)
+    return int(within.min()) < enough
+
+
+@whole_pass
+def _rows_within(problem: Problem, kernels: Kernels, weights: Tensor, threshold: Tensor) -> Tensor:
+    counts = problem.zeros(problem.targets)
+    for rows in problem.data.batches("estimating the scale", MEDIAN_ROWS):
+        counts += (_errors(kernels, rows, weights) <= threshold).sum(0)
+    return problem.data.workers.sum(counts)
 
 
 def _errors(kernels: Kernels, rows: Rows, weights: Tensor) -> Tensor:
