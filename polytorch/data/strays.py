@@ -29,7 +29,7 @@ SCAN_VALUES, SCAN_ROWS = 2**19, 2**22  # to copy at once, and for a compiled loo
 # normal.
 REACH = 4
 # What counts is really how far the highest power grows: up to `GROWTH` on any row, and up to `SEEN_GROWTH` on
-# those of the rough sample. That rule serves where a scan is dear beside what it saves, or costs nothing.
+# those of the rough sample. That rule serves on many rows, where a scan is dear, and at a steep degree.
 LONG_ROWS, GROWTH, SEEN_GROWTH = 2**18, 256, 40
 LESSER_GROWTH = 16  # such a tail is worth no scan of its own, but slows descent if the scan leaves it out
 TAIL_ROWS, TAIL_SHARE = 6_000, 0.02  # at least this many then stray, and at most four times as many
@@ -57,7 +57,7 @@ def cover(part: Part, kernels: type[Kernels], degree: int, seed: int) -> Coverag
         )
     partial = len(rough) < survey.rows
     steep = partial and degree >= STEEP_DEGREE
-    by_growth = (partial and degree == 1) or (degree > 1 and survey.rows >= LONG_ROWS) or (steep and at_hand)
+    by_growth = (partial and degree == 1) or (degree > 1 and survey.rows >= LONG_ROWS) or steep
     box = _box_for_degree(survey, x, central, median, degree) if by_growth else _box(central, REACH)
     gapped = glimpse.clustered() if steep and not sortable else []
     clustered = steep and (sortable or bool(gapped))
