@@ -48,7 +48,7 @@ class DegreeSearch:
 
 def highest_degree(settings: FitSettings, inputs: int, rows: int, coverage: Coverage | None = None) -> int:
     """The top of the search on this many training rows. Before the survey there is no coverage."""
-    top = HIGHEST_DEGREE if settings.max_degree is None else settings.max_degree
+    top = _asked_top(settings)
     barred = (degree for degree in range(2, top + 1) if _obstacle(degree, settings, inputs, rows, coverage))
     return next(barred, top + 1) - 1
 
@@ -56,13 +56,17 @@ def highest_degree(settings: FitSettings, inputs: int, rows: int, coverage: Cove
 def notes_on_search(search: DegreeSearch, settings: FitSettings, rows: int, coverage: Coverage) -> list[str]:
     top = max(search.errors)
     note = f"degree {search.degree} was chosen from {min(search.errors)} to {top}"
-    asked = HIGHEST_DEGREE if settings.max_degree is None else settings.max_degree
-    if top < asked and (obstacle := _obstacle(top + 1, settings, len(coverage.median), rows, coverage)):
+    inputs = len(coverage.median)
+    if top < _asked_top(settings) and (obstacle := _obstacle(top + 1, settings, inputs, rows, coverage)):
         note += f", as {obstacle}"
     elif search.degree == top:
         note += "; raise max_degree to try more"
     far = "the furthest rows did not judge the degree, so the fit may swing among them; `log` shortens a tail"
     return [note, far] if search.spared_far_rows and search.degree > 1 else [note]
+
+
+def _asked_top(settings: FitSettings) -> int:
+    return HIGHEST_DEGREE if settings.max_degree is None else settings.max_degree
 
 
 def _obstacle(
@@ -135,12 +139,15 @@ def _without_furthest(rows: Rows, coverage: Coverage) -> Rows:
 def _spreads(losses: Tensor, share: Tensor, weighted: bool) -> Tensor:
     """Standard errors. An outlier adds much the same loss to every degree, so it must not blur them all."""
     few = math.ceil(len(share) ** 0.25)  # more than this are the nature of the noise, as rare events are
-    capped = losses.minimum(4 * losses.topk(few).values[..., -1:])
-    variance = capped.sub_((capped @ share)[..., None]).square_() @ share.square()
+
+    def capped(values: Tensor) -> Tensor:
+        return values.minimum(4 * values.topk(few).values[..., -1:])
+
+    plain = capped(losses)
+    variance = plain.sub_((plain @ share)[..., None]).square_() @ share.square()
     if weighted:
         # Weights may count rows, as above, or be inverse variances. Then it is the products that are alike.
-        parts = losses * share
-        parts = parts.minimum(4 * parts.topk(few).values[..., -1:])
+        parts = capped(losses * share)
         variance = variance.minimum(parts.sub_(parts.mean(-1, keepdim=True)).square_().sum(-1))
     return variance.sqrt()
 

@@ -96,8 +96,8 @@ class Kernels:
         xp, count, columns = library(x), len(rows), len(x) + len(y)
         size = min(max((2 * CACHED_VALUES if rows.x.is_cpu else 2**25) // columns, 256), count)
         table, parts = xp.empty((columns, size), dtype=xp.float64, device=x.device), []
-        at = slice(1) if rows.weight is None else nimble(rows.weight).argmax(0, keepdims=True)
-        pivot = xp.asarray(xp.concatenate([x[:, at], y[:, at]])[:, 0], dtype=xp.float64)
+        heaviest = rows.heaviest()
+        pivot = xp.asarray(xp.concatenate([nimble(heaviest.x)[0], nimble(heaviest.y)[0]]), dtype=xp.float64)
         for start in range(0, count, size):
             chunk, span = table[:, : count - start], slice(start, start + size)
             chunk[: len(x)], chunk[len(x) :] = x[:, span], y[:, span]

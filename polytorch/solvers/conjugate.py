@@ -73,9 +73,14 @@ class Conjugate:
             far = reading.distance > self._noise(self.preconditioner.rows)
             weights = library(weights).zeros_like(weights) if far else point.weights
         weights = point.weights
-        if self._preconditioned and self.preconditioner.exact and stop == "converged":
+        if self._steps_exactly and stop == "converged":
             weights = weights - point.newton  # this refines the last digits at no cost
         return gauge.conclude(to_device(weights, start.device), point.slope.loss, reading, stop, "conjugate")
+
+    @property
+    def _steps_exactly(self) -> bool:
+        """Whether one step reaches the optimum, but for rounding."""
+        return self._preconditioned and self.preconditioner.exact
 
     def _on_all_rows(self, weights: Nimble, gauge: Gauge) -> tuple[_Visit, Status | None]:
         """The best point reached and why descent stopped, or None if it needs a better preconditioner."""
@@ -104,8 +109,7 @@ class Conjugate:
             rate = _contraction(distances)
             if self._redraws and self._too_slow(reading, rate, len(distances)):
                 return best, None
-            direct = self._preconditioned and self.preconditioner.exact
-            precision.plan(reading, 0 if direct else reading.distance * rate)
+            precision.plan(reading, 0 if self._steps_exactly else reading.distance * rate)
         if precision.kind == "exact":
             if best is not None and best.reading.near_rounding:
                 return best, "precision-limited"  # steps taken from rounding alone have run away
