@@ -268,3 +268,10 @@ def test_a_shared_closed_form_keeps_its_warnings(solvers):
 def test_a_trial_has_a_file_or_synthetic_rows():
     with pytest.raises(polytorch.InputError, match="sweep only one"):
         compare({"data.synthetic.rows": [100, 200], "data.path": ["rows.csv"]}, data={"target": "y"})
+
+
+def test_an_undeclared_marker_is_refused_once(save):
+    path = save("x,y\n" + "".join(f"{x},{x % 7}\n" for x in range(40)) + "3,-999\n1,1\n")
+    with pytest.raises(polytorch.InputError, match=r"'y' holds -999.*`missing_values`"):
+        compare({"model.degree": [1, 2]}, data={"path": str(path), "target": "y"})
+    assert not Path("runs").exists()

@@ -55,7 +55,7 @@ def compare(config: ConfigSource, *overrides: str) -> Comparison:
     devices = {each.device for each in configs}
     bench = Workbench(devices.pop() if len(devices) == 1 else "cpu")
     if len(set(map(data_key, configs))) == 1:
-        bench.rows(configs[0])  # data that no trial can read are an error, not a table of failures
+        bench.check(configs[0])  # data that no trial can read are an error, not a table of failures
     with _held_folder(sweep, _fingerprint(sweep, configs)) as folder:
         with quick_collections():
             records = _run_trials(sweep, bench, folder)

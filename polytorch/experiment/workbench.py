@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from polytorch.data.dataset import Dataset
+from polytorch.data.markers import check_for_markers
+from polytorch.data.selection import select_rows
 from polytorch.data.source import Resident, Source
 from polytorch.data.synthetic import Synthetic
 from polytorch.experiment.config import Config
@@ -20,6 +23,7 @@ from polytorch.experiment.tape import Tape
 from polytorch.fitting import closed_form, fit_source
 from polytorch.host import CPU
 from polytorch.job import choose_device
+from polytorch.kernels.reference import Kernels
 from polytorch.model.planning import asked_count
 from polytorch.report.loggers import Loggers
 from polytorch.report.progress import ProgressBar
@@ -66,6 +70,13 @@ class Workbench:
                 source = Resident(source.read(0, source.span), source.schema)
         self._key, self._source = data_key(config), source
         return source
+
+    def check(self, config: Config) -> None:
+        """Refuse data that cannot be read, or that hold a marker such as -999."""
+        source = self.rows(config)
+        if source.may_hold_markers:
+            with warnings.catch_warnings(action="ignore"):  # each trial records its own
+                check_for_markers(select_rows(Dataset.of(source, CPU), Kernels), source.schema)
 
     def attempt(self, config: TrialConfig, tape: Tape) -> tuple[dict[str, Any], Result | None]:
         """A trial's figures, and its result unless the solver is a peer."""
