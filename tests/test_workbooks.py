@@ -114,18 +114,46 @@ def test_another_sheet_is_not_read_as_the_training_one_was(tmp_path, monkeypatch
         assert list(map(float, capsys.readouterr().out.split()[1:])) == pytest.approx(expected)
 
 
-def test_an_open_document_with_durations_past_a_day(tmp_path):
-    def row(*cells):
-        return f"<table:table-row>{''.join(cells)}</table:table-row>"
-
-    def cell(kind, attribute, value):
-        return f'<table:table-cell office:value-type="{kind}" office:{attribute}="{value}"/>'
-
-    rows = [row(cell("string", "string-value", "t"), cell("string", "string-value", "y"))]
-    for hours in (0, 12, 30):
-        rows.append(row(cell("time", "time-value", f"PT{hours:02}H30M00S"), cell("float", "value", hours)))
-    with zipfile.ZipFile(path := tmp_path / "a.ods", "w") as archive:
+def save_open_document(path, **sheets):
+    """Each sheet is the XML of its rows."""
+    spaces = (
+        f'xmlns:{each}="urn:oasis:names:tc:opendocument:xmlns:{each}:1.0"' for each in ("office", "table")
+    )
+    tables = "".join(
+        f'<table:table table:name="{name}">{rows}</table:table>' for name, rows in sheets.items()
+    )
+    with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
         archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
-        archive.writestr("content.xml", f'<table:table table:name="Data">{"".join(rows)}</table:table>')
+        archive.writestr("content.xml", f"<office:body {' '.join(spaces)}>{tables}</office:body>")
+    return path
+
+
+def open_row(*cells, repeats=1):
+    return f'<table:table-row table:number-rows-repeated="{repeats}">{"".join(cells)}</table:table-row>'
+
+
+def open_cell(value, kind="float", rows=1):
+    attribute = "value" if kind == "float" else f"{kind}-value"
+    spanned = f'table:number-rows-spanned="{rows}"'
+    return f'<table:table-cell {spanned} office:value-type="{kind}" office:{attribute}="{value}"/>'
+
+
+def test_an_open_document_with_durations_past_a_day(tmp_path):
+    rows = open_row(open_cell("t", "string"), open_cell("y", "string"))
+    for hours in (0, 12, 30):
+        rows += open_row(open_cell(f"PT{hours:02}H30M00S", "time"), open_cell(hours))
+    path = save_open_document(tmp_path / "a.ods", Data=rows)
     assert values(open_path(path)).tolist() == [[0.5, 0], [12.5, 12], [30.5, 30]]
+
+
+def test_an_open_document_with_merged_cells(tmp_path):
+    margin, covered = '<table:table-cell table:number-columns-repeated="2"/>', "<table:covered-table-cell/>"
+    names = open_row(margin, *(open_cell(name, "string") for name in "xzy"))
+    rows = open_row(margin, repeats=3) + f"<table:table-header-rows>{names}</table:table-header-rows>"
+    rows += open_row(margin, open_cell(1, rows=3), open_cell(5), open_cell(6))
+    rows += open_row(margin, covered, open_cell(7, rows=2), open_cell(8))
+    rows += open_row(margin, covered, covered, open_cell(3))
+    notes = open_row(open_cell("Read me", "string", rows=9))
+    path = save_open_document(tmp_path / "a.ods", Notes=notes, Data=rows)
+    assert values(open_path(path)).tolist() == [[1, 5, 6], [1, 7, 8], [1, 7, 3]]

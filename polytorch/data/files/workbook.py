@@ -4,10 +4,12 @@ import csv
 import datetime
 import io
 import re
-from collections.abc import Callable, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 from python_calamine import CalamineError, CalamineWorkbook, MergedCellsNotSupported, SheetVisibleEnum
 
@@ -21,6 +23,7 @@ from polytorch.errors import InputError
 lazy from polytorch.data.workers import Workers
 
 LONG_DURATION = re.compile(r"(-?)PT(\d+)H(\d\d)M([\d.]+)S")  # as .ods has those that are no time of day
+ODS_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
 type Cells = list[list[Any]]
@@ -43,8 +46,8 @@ def open_sheet(
         with path.open("rb") as file:
             workbook = CalamineWorkbook.from_filelike(file)
         name = _choose(workbook, path, reading.sheet, wanted)
-        rows, merged = _cells(workbook, name)
-    except CalamineError as error:
+        rows, merged = _cells(workbook, path, name)
+    except (CalamineError, ElementTree.ParseError) as error:
         raise InputError(f"{path} is not a readable workbook: {error}") from None
 
     def as_table() -> TextTable:
@@ -110,13 +113,34 @@ def _top_cells(workbook: CalamineWorkbook, name: str) -> set[str]:
     return {_text(cell) for row in sheet.to_python(nrows=EXAMINED_ROWS) for cell in row}
 
 
-def _cells(workbook: CalamineWorkbook, name: str) -> tuple[Cells, list[Merged]]:
+def _cells(workbook: CalamineWorkbook, path: Path, name: str) -> tuple[Cells, list[Merged]]:
     try:
         sheet = workbook.get_sheet_by_name(name, load_merged_cells=True)
         merged = [Merged(*first, *last) for first, last in sheet.merged_cell_ranges]
     except MergedCellsNotSupported:  # in .ods
-        sheet, merged = workbook.get_sheet_by_name(name, load_merged_cells=False), []
+        sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)
+        merged = list(_merged_in_ods(path, name))
     return sheet.to_python(skip_empty_area=False), merged
+
+
+def _merged_in_ods(path: Path, name: str) -> Iterator[Merged]:
+    def count(element: ElementTree.Element, what: str) -> int:
+        return int(element.get(f"{ODS_TABLE}number-{what}", 1))
+
+    sheet, top = None, 0
+    with zipfile.ZipFile(path) as archive, archive.open("content.xml") as content:
+        for event, element in ElementTree.iterparse(content, ("start", "end")):
+            if (event, element.tag) == ("start", f"{ODS_TABLE}table"):
+                sheet, top = element.get(f"{ODS_TABLE}name"), 0
+            elif (event, element.tag) == ("end", f"{ODS_TABLE}table-row"):
+                left = 0
+                for cell in element if sheet == name else ():
+                    height, width = count(cell, "rows-spanned"), count(cell, "columns-spanned")
+                    if height * width > 1:
+                        yield Merged(top, left, top + height - 1, left + width - 1)
+                    left += count(cell, "columns-repeated")
+                top += count(element, "rows-repeated")
+                element.clear()  # the whole tree would take many times the memory of the values
 
 
 def _text(cell: Any, unmarked: bool = False) -> str:
