@@ -572,5 +572,85 @@ def test_another_far_number_that_repeats_gets_a_warning(save, no_pictures):
         run_with(save, "-200,1\n-200,2\n-200,3")
 
 
-def test_quoted_labels_and_a_separator_at_the_end_are_not_from_r(save):
-    assert values(open_path(save('"id","x","y"\n"a",1,2,\n"b",3,4,\n'))).tolist() == [[1, 2], [3, 4]]
+@pytest.mark.parametrize("first", ["1", ""])
+def test_row_names_from_r_do_not_shift_the_columns(first, save):
+    path = save(f'"x","y","z"\n"a",{first},2,\n"b",3,4,\n')
+    with pytest.raises(InputError, match=r"3 names but the rows have 4.*`names`"):
+        open_path(path)
+    assert values(open_path(path, names="row,x,y,z"))[-1].tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"id","x","y"\n"a",1,2,\n"a",3,4,\n',
+        'id,x,y\n"a",1,2,\n"b",3,4,\n',
+        '"id","x","y"\n"a","1","2",\n"b","3","4",\n',
+    ],
+    ids=["repeated labels", "bare names", "quoted numbers"],
+)
+def test_a_separator_at_the_end_of_rows_that_r_would_not_write(text, save):
+    assert values(open_path(save(text))).tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("gap", "below"),
+    [("", ",6.5,54.1666666666667\n"), ("", ",6.50,54.17\n,3.61,48.15\n"), ("r,,67\n", ",6.5,55.15\n")],
+)
+def test_a_row_of_means_without_a_label(gap, below, save):
+    with pytest.raises(InputError, match=f"line {14 + bool(gap)} .*`footer` to {below.count('\n')} "):
+        open_path(save("n,x,y\n" + SQUARES + gap + below))
+
+
+@pytest.mark.parametrize("centre", ["30.121", "30.1"], ids=["off the mean", "on it by chance"])
+def test_the_centre_of_a_design_is_no_row_of_means(centre, save):
+    assert open_path(save(f"x,y\n10,20.1\n20,40.2\n10,19.8\n20,40.3\n15,{centre}\n")).span == 5
+
+
+@pytest.mark.parametrize("label", ["Total", "Grand Total"])
+def test_totals_in_a_short_parquet_table_are_known_by_their_label(label, tmp_path):
+    frame = pd.DataFrame(ROWS[:5], list("abcde"), ["x", "y"])
+    frame.loc[label] = frame.sum()
+    frame["ratio"] = frame["y"] / frame["x"]
+    frame.to_parquet(path := tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=r"row 5 .*totals"):
+        open_path(path)
+    assert open_path(path, totals=False).span == 6
+
+
+def test_a_grade_called_average_may_end_a_parquet_table(tmp_path):
+    frame = pd.DataFrame(ROWS, columns=["x", "y"]).assign(grade=["Good", None, "Average"] * 4)
+    frame.to_parquet(path := tmp_path / "a.parquet")
+    assert open_path(path).span == 12
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_the_only_input_may_start_deep_in_a_large_file(save):
+    assert values(open_path(save("x,y\n" + ",1\n" * 500 + "2.5,3\n")))[-1].tolist() == [2.5, 3]
+
+
+@pytest.mark.parametrize("quote", ['"', ""], ids=["from the logger", "saved again"])
+def test_a_campbell_logger_file(quote, save):
+    text = (
+        '"TOA5","Mast","CR1000","1234","CR1000.Std.32","CPU:mast.CR1","5678","Hourly"\n'
+        '"TIMESTAMP","RECORD","x","y"\n"TS","RN","Deg C","Volts"\n"","","Avg","Smp"\n'
+        '"2024-01-01 00:00:00",0,"NAN",2\n"2024-01-01 01:00:00",1,1.5,3\n"2024-01-01 02:00:00",2,2.5,5\n'
+    )
+    path = save(text.replace('"', quote))
+    np.testing.assert_equal(values(open_path(path)), [[NAN, 2], [1.5, 3], [2.5, 5]])
+    assert inputs(path, ["RECORD"]).tolist() == [[0], [1], [2]]
+
+
+@pytest.mark.parametrize("amount", ["12,50\u00a0€", "1\u202f200,50 €", "CHF 1’200.50", "R$ 12,50", "₹12"])
+def test_a_column_of_money_is_not_passed_over_as_text(amount, save):
+    with pytest.raises(InputError, match=r"line 2 .*'price'.* is not a number"):
+        open_path(save(f"x;price;y\n1;{amount};2\n3;{amount};4\n"))
+
+
+def test_swiss_thousands(save):
+    assert values(open_path(save("x;z;y\n1;1’200.5;2\n"))).tolist() == [[1, 1200.5, 2]]
+
+
+def test_an_index_that_pandas_saved_again_and_again_is_no_input(save):
+    path = save(",Unnamed: 0.1,Unnamed: 0,x,y\n0,0,0,1,2\n1,1,1,3,4\n")
+    assert values(open_path(path)).tolist() == [[1, 2], [3, 4]]

@@ -6,7 +6,7 @@ from polytorch.data.settings import ReadSettings
 
 MARKERS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", ".", r"\n")
 SPACES = " \u00a0\u202f"
-THOUSANDS = {".": f"[,'{SPACES}]", ",": f"[.'{SPACES}]"}  # by decimal mark
+THOUSANDS = {".": f"[,'’{SPACES}]", ",": f"[.'’{SPACES}]"}  # by decimal mark
 GROUPED = {
     mark: rf"[-+]?[1-9]\d{{0,2}}({between}\d{{3}})+([{mark}]\d*)?" for mark, between in THOUSANDS.items()
 }
@@ -17,7 +17,10 @@ NUMBERS = {
     for mark, grouped in GROUPED.items()
 }
 # An amount such as $12, (3.5), 4- or 7 kg is not read, but neither is its column passed over as text.
-AMOUNT = re.compile(r"[-+(<>$€£¥ ]{0,3}\d([\d.,]*\d)? ?[^\d\s.]{0,5}")
+AMOUNT = re.compile(
+    r"(CHF\s|EUR\s|USD\s|kr\.?\s|R\$|US\$)?[-+(<>$€£¥₹₩₺\s]{0,3}"
+    r"\d([\d.,'’\u00a0\u202f]*\d)?\s?[^\d\s.]{0,5}"
+)
 MOMENT = re.compile(
     r"\d{1,4}([-/.:])\d{1,2}(\1\d{1,4}([ T:.].*)?| ?[AP]M)?|.{0,3}[A-Za-z]{3,9}[-. ]+\d[-\d,:. ]+"
 )

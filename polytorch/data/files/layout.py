@@ -19,8 +19,7 @@ from polytorch.errors import InputError
 SEPARATORS = ("\t", ";", "|", ",", SPACE)
 EXAMINED_ROWS = 300
 EXAMINED_CELLS = 20  # of each row
-# R quotes its row numbers, but no others, and gives them no name. An empty last cell is then a column.
-R_ROW = re.compile(r'"\d+"([,;\t])("[^"]*"\1)*-?\d')
+R_ROW = re.compile(r'"[^"]*"([,;\t])(("[^"]*")?\1)*-?\d')  # a quoted label, and later a bare number
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Layout:
     valued: Sequence[int]  # the columns that hold numbers or dates
     hash_labels: bool  # rows have labels such as `# 3`, which are not comments
     comments: bool | None  # as the user set it
+    index: Sequence[int]  # the columns that only count the rows
 
     def is_comment(self, record: Record) -> bool:
         """`#3,1,2` is one too, where rows start with a number or the user says so."""
@@ -70,7 +70,11 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
 
     absent = markers(reading)
     valued = _valued_columns([row for row in rows if len(row.cells) == fields], absent)
-    header, body = header_and_rows(rows, valued, absent, sought, reading, label)
+    # Campbell's loggers write a line on the station, then the names, the units and the kinds of processing.
+    logged = rows[0].cells[0] == "TOA5" and len(rows) >= 4 and reading.header is not False
+    header, body = (
+        (rows[1], rows[4:]) if logged else header_and_rows(rows, valued, absent, sought, reading, label)
+    )
     first_line = body[0].line if body else top[-1].line + 1
     if header is None and reading.header is None:
         header = commented_header(lines[: first_line - 1], skip, separator, fields, sought)
@@ -87,8 +91,8 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
 
     width = max((row.filled for row in body if len(row.cells) == fields), default=0)
     named = 0 if header is None or reading.names else len(header.cells)
-    if header and body and named == fields - 1 and R_ROW.match(lines[body[0].line - 1]):
-        width = fields
+    if header and body and named == fields - 1 and _has_row_names(lines, header, body):
+        width = fields  # an empty last cell is then a column
     if header and named and (named < width or (separator == SPACE and named > width > 0)):
         raise InputError(
             f"line {header.line} of {label} has {named} names but the rows have {width} fields; "
@@ -96,7 +100,17 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
         )
     width = max(width, header.filled if header and named else 0, min(len(reading.names), fields))
     names = given_names(reading.names, width, label) or (header and [*header.cells, *[""] * width][:width])
-    return Layout(separator, fields, width, names or None, first_line, valued, hash_labels, reading.comments)
+    index = [at for at, name in enumerate(rows[1].cells) if name == "RECORD"] if logged else []
+    return Layout(
+        separator, fields, width, names or None, first_line, valued, hash_labels, reading.comments, index
+    )
+
+
+def _has_row_names(lines: Sequence[str], header: Record, body: Sequence[Record]) -> bool:
+    """R gives them no name in the header. They never repeat, and it quotes all text but no numbers."""
+    quoted = lines[header.line - 1].count('"') >= 2 * len(header.cells)
+    distinct = len({row.cells[0] for row in body}) == len(body)
+    return quoted and distinct and R_ROW.match(lines[body[0].line - 1]) is not None
 
 
 def _top(lines: Iterable[str], separator: str, first_line: int) -> Iterator[Record]:

@@ -22,7 +22,7 @@ from polytorch.data.files.source import FileSource, in_pieces, streamed_rows
 from polytorch.data.files.speller import Speller
 from polytorch.data.files.spelling import Spelling
 from polytorch.data.files.table import ChosenColumns, Table, given_names
-from polytorch.data.files.totals import refuse_summed_last
+from polytorch.data.files.totals import refuse_closing_totals
 from polytorch.data.paths import files_at
 from polytorch.data.schema import Column
 from polytorch.data.settings import ReadSettings
@@ -127,7 +127,7 @@ class ParquetTable(Table):
                 and selection.training
                 and not self.speller.reading.fits_totals
             ):
-                refuse_summed_last(matrix, self._locate)
+                refuse_closing_totals(matrix, self._last_texts(), self._locate)
             return take_logs(matrix, selection.columns, lambda row: self._locate(start + row))
 
         step = streamed_rows(8 * len(positions))
@@ -193,6 +193,13 @@ class ParquetTable(Table):
         return self._fetch(
             [expression], f"FROM {scan} WHERE {self.cells[position]} IS NOT NULL LIMIT {SAMPLE_ROWS}"
         )[0]
+
+    def _last_texts(self) -> list[list[str]]:
+        """The last cells of each column of text, in a table of one file."""
+        pairs = zip(self.cells, self.types, strict=True)
+        cells = [f"coalesce({cell}, '')" for cell, stored in pairs if stored == "VARCHAR"]
+        last = self._range(max(self.starts[-1] - SAMPLE_ROWS, 0), self.starts[-1])
+        return [column.tolist() for column in self._fetch(cells, last)] if cells else []
 
     def _scan(self, files: Sequence[Path], *options: str) -> str:
         arguments = [_paths(files), f"hive_partitioning = {self.partitioned}", *options]

@@ -11,7 +11,8 @@ from polytorch.data.schema import Column, Schema, numbered
 from polytorch.data.settings import DataSettings, ReadSettings
 from polytorch.errors import InputError
 
-ROW_LABELS = ("", "Unnamed: 0", "__index_level_0__")  # what pandas and R call the index that they save
+# What pandas and R call the index that they save. Each further round through pandas adds one.
+ROW_LABEL = re.compile(r"|Unnamed: 0(\.\d+)*|__index_level_0__")
 
 
 def select_for_training(table: Table, settings: DataSettings) -> ChosenColumns:
@@ -117,7 +118,7 @@ def _unnamed_inputs(table: Table, inputs: Sequence[Column], reading: ReadSetting
 
 
 def _besides_index(table: Table, positions: Iterable[int]) -> list[int]:
-    named = (each for each in positions if not table.names or table.names[each] not in ROW_LABELS)
+    named = (each for each in positions if not table.names or not ROW_LABEL.fullmatch(table.names[each]))
     return [each for each in named if each not in table.index]
 
 
@@ -188,6 +189,8 @@ def _default_inputs(table: Table, taken: Sequence[int]) -> list[int]:
             return inputs
     if all(map(table.starts_empty, range(table.width))):
         raise InputError(f"{table.label} has no rows")
+    if len(labelled) == 1 and table.starts_empty(labelled[0]):  # its values may start further down
+        return labelled
     _refuse_unstored_index(table, [table.unstored_index])
     raise InputError(f"{table.label} has no other column of numbers or dates to predict from; set `inputs`")
 

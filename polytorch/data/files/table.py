@@ -41,7 +41,7 @@ class Table(ABC):
     label: str  # the file, for messages
     width: int
     names: Sequence[str] | None
-    index: Sequence[int] = ()  # the columns that pandas would read as its index
+    index: Sequence[int] = ()  # the columns that pandas would read as its index, or a logger's row numbers
     separator: str | None = None  # of text
     sheet: str | None = None  # of a workbook
     unstored_index = ""  # the name of an index that pandas saved as a range, with no column

@@ -29,6 +29,8 @@ UNKNOWN_LABELS = 4  # that may stand within a block of statistics
 FEWEST_SUMMED = 4  # 1, 2, 3 is more likely a sequence than a sum
 MANY_SUMMED = 8  # values of like size and sign, whose sum a row seldom meets by chance
 SUM_WITHIN, MEAN_WITHIN = 1e-3, 1e-2  # for cells that were rounded when they were saved
+# In standard deviations: how near a row of means lies to them, and how fine its finest digit must be.
+MEAN_NEAR, MEAN_DIGIT = 1e-2, 1e-3
 
 Samples = Sequence[Sequence[str]]  # some cells of each column
 
@@ -103,10 +105,10 @@ def is_sum(values: np.ndarray, sums: np.ndarray) -> np.ndarray:
 
 
 class RunningTotals:
-    """Each column's sum and sum of squares, with the first row and the last few that hold a number."""
+    """Each column's count, sum and sum of squares, with the first row and the last few that hold a number."""
 
     def __init__(self, width: int) -> None:
-        self.rows, self.power_sums = 0, np.zeros((2, width))
+        self.rows, self.power_sums = 0, np.zeros((3, width))
         self.first: Row | None = None
         self.last: list[Row] = []
 
@@ -123,16 +125,18 @@ class RunningTotals:
 
 
 def _power_sums(matrix: np.ndarray) -> np.ndarray:
+    counts = np.full(matrix.shape[1], len(matrix))
     if np.isnan(sums := np.einsum("ij->j", matrix)).any():
+        counts -= np.isnan(matrix).sum(0)
         sums = np.einsum("ij->j", matrix := np.nan_to_num(matrix))
-    return np.array([sums, np.einsum("ij,ij->j", matrix, matrix)])
+    return np.array([counts, sums, np.einsum("ij,ij->j", matrix, matrix)])
 
 
 @np.errstate(all="ignore")
 def _are_totals(block: Sequence[Row], parts: Sequence[RunningTotals], other_rows: int) -> bool:
     """Whether they hold just the others' sums and means, or two long sums, or one beside ordinary values."""
     values = np.array([row.values for row in block])
-    sums, squares = sum(part.power_sums for part in parts) - _power_sums(values)
+    _, sums, squares = sum(part.power_sums for part in parts) - _power_sums(values)
     mean, summed = sums / other_rows, is_sum(values, sums) & np.isfinite(values)
     doubled = np.isclose(values, 2 * block[0].beside, rtol=0.1, atol=0)  # such a series ends near its sum
     fitting = summed | np.isclose(values, mean, rtol=MEAN_WITHIN, atol=0)
@@ -142,6 +146,21 @@ def _are_totals(block: Sequence[Row], parts: Sequence[RunningTotals], other_rows
     ordinary = (values - mean) ** 2 <= squares / other_rows - mean**2
     needed = np.where((fitting | ordinary).all(1), 1, 2)
     return bool(((long_sums >= needed) & np.isfinite(values).all(1)).any())
+
+
+@np.errstate(all="ignore")
+def _starts_with_means(block: Sequence[Row], parts: Sequence[RunningTotals]) -> bool:
+    """Whether its first row is the others' means to the last digit, which a design's centre seldom is."""
+    values = np.array([row.values for row in block])
+    counts, sums, squares = sum(part.power_sums for part in parts) - _power_sums(values)
+    mean = sums / counts
+    deviation = np.sqrt(np.maximum(squares / counts - mean**2, 0))
+    digits = 10.0 ** np.arange(15, -16, -1)[:, None]
+    rounded = np.isclose(values[0], np.round(mean / digits) * digits, rtol=1e-12, atol=0)
+    near = np.isclose(values[0], mean, rtol=1e-12, atol=MEAN_NEAR * deviation)
+    varying = deviation > 1e-6 * abs(mean)  # beyond the rounding of the squares
+    fine = (rounded * digits).max(0) < MEAN_DIGIT * deviation  # coarse values meet their mean by chance
+    return bool((rounded.any(0) & near).all() and varying.sum() > 1 and (fine & varying).any())
 
 
 def _last_rows(parts: Sequence[RunningTotals]) -> list[Row]:
@@ -158,19 +177,28 @@ def _closing_totals(parts: Sequence[RunningTotals]) -> Row | None:
     """The first of the rows at the end that sum up those above."""
     last = _last_rows(parts)
     for size in range(1, len(last) + 1):
-        if (row := last[-size]).position >= FEWEST_SUMMED and _are_totals(last[-size:], parts, row.position):
+        row, block = last[-size], last[-size:]
+        if row.position >= FEWEST_SUMMED and (
+            _are_totals(block, parts, row.position) or _starts_with_means(block, parts)
+        ):
             return row
     return None
 
 
-def refuse_summed_last(matrix: np.ndarray, locate: Callable[[int], str]) -> None:
-    """For a whole table that has no lines to leave out."""
+def refuse_closing_totals(matrix: np.ndarray, texts: Samples, locate: Callable[[int], str]) -> None:
+    """For a whole table that has no lines to leave out. `texts` are the ends of its columns of text."""
     totals = RunningTotals(matrix.shape[1])
     totals.add(matrix, range(len(matrix)))
-    if row := _closing_totals([totals]):
+    found = [row.position] if (row := _closing_totals([totals])) else []
+    found += [
+        len(matrix) - back
+        for column in texts
+        for back, cell in enumerate(reversed(column[-SUMMARY_ROWS:]), 1)
+        if LABEL.fullmatch(cell) and not _is_category(cell, column)
+    ]
+    if found:
         raise InputError(
-            f"{locate(row.position)} looks like a row of totals; "
-            "delete it, or set `totals` to false to fit it"
+            f"{locate(min(found))} looks like a row of totals; delete it, or set `totals` to false to fit it"
         )
 
 
