@@ -14,6 +14,11 @@ def shared():
     return SHARED_DATA
 
 
+def pytest_collection_modifyitems(items):
+    """Triton's tests are the longest. Were they last, the other worker would wait for them."""
+    items.sort(key=lambda item: item.path.name != "test_triton.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
