@@ -558,6 +558,12 @@ def test_a_marker_shows_beside_other_codes_and_under_a_logarithm(save, row, data
         run_with(save, row, **data)
 
 
+def test_a_marker_shows_among_longitudes_near_minus_99(save):
+    path = save("x,y\n" + "".join(f"-99.{x},{x % 7}\n" for x in range(10, 40)) + "-9999,3\n-99.5,1\n")
+    with pytest.raises(InputError, match="holds -9999, far"):
+        polytorch.run({"output": path.parent, "data": {"path": path, "target": "y"}})
+
+
 @pytest.mark.parametrize("rare", [[999, 949], [999, 999]], ids=["neighbour", "fee"])
 def test_rare_values_that_a_sample_misses_are_no_markers(tmp_path, no_pictures, rare):
     table = np.zeros((400_000, 2))

@@ -65,7 +65,8 @@ def _values(rows: Rows, at: int, column: Column) -> Array:
 
 def _others(values: Array, marker: float) -> Array:
     whole = np.trunc(values)
-    coded = np.isin(whole, WHOLE_NINES) | (np.isin(whole, CODES) & (values / marker > 0.5))
+    nines = np.isin(whole, WHOLE_NINES) & np.isin(abs(values - whole).round(2), (0, 0.9, 0.99, 1))
+    coded = nines | (np.isin(whole, CODES) & (values / marker > 0.5))
     return values[~(coded | np.isclose(values, marker, rtol=1e-12, atol=0))]
 
 
