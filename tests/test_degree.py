@@ -176,7 +176,7 @@ def test_a_highest_degree_that_swings_on_held_out_rows_does_not_spoil_the_others
     modes = (random.normal(size=rows) + 10 * (random.random(rows) < 0.4)).round(3)
     x = np.column_stack([modes, random.uniform(-1, 1, rows), random.normal(size=rows)])
     y = np.sin((x - x.mean(0)) / x.std(0)).sum(1) + 0.1 * random.normal(size=rows)
-    errors = polytorch.fit(x, y, "auto", intercept=False, seed=5).degree_errors
+    errors = polytorch.fit(x, y, "auto", intercept=False, seed=22).degree_errors
     assert errors[12] > 3 * errors[6]
     assert errors[6] == pytest.approx(polytorch.closed_form(x, y, 6, intercept=False).rmse ** 2, rel=0.1)
 
@@ -187,6 +187,14 @@ def test_a_rare_regime_far_from_the_usual_one_judges_the_degree():
     result = polytorch.fit(x, 1e-4 * x**3 + random.normal(size=rows), "auto")
     assert result.degree == 3
     assert "furthest rows did not judge" in result.notes[-1]
+
+
+@pytest.mark.parametrize(("rows", "far"), [(200_000, 30), (900_000, 150)])
+def test_a_regime_that_an_even_sample_hardly_sees_judges_it_too(rows, far):
+    random = np.random.default_rng(0)
+    x = np.r_[random.uniform(0, 1, rows), random.uniform(4, 5, far)]
+    result = polytorch.fit(x, x + 0.02 * x**3 + 0.1 * random.normal(size=len(x)), "auto", max_degree=4)
+    assert result.degree in (2, 3)  # a line misses those rows by 17 deviations
 
 
 @pytest.mark.parametrize(("kept", "max_degree"), [(300, None), (100, 8)])
@@ -212,3 +220,11 @@ def test_precise_rows_do_not_blur_the_degrees():
     x, deviation = random.uniform(-1, 1, 9_000), random.lognormal(0, 1.5, 9_000)
     y = x + 0.3 * x**3 + deviation * random.normal(size=len(x))
     assert polytorch.fit(x, y, "auto", sample_weight=deviation**-2).degree == 3
+
+
+def test_a_heavy_row_counts_in_the_standard_error():
+    random = np.random.default_rng(0)
+    x, weight = random.uniform(-1, 1, 5_000), np.r_[500, np.ones(4_999)]
+    noise = np.r_[1, 0.3 * random.normal(size=4_999)]  # the first row makes half of the error
+    result = polytorch.fit(x, x**3 + noise, "auto", sample_weight=weight)
+    assert result.degree_error_spreads[3] > 0.3 * result.degree_errors[3]

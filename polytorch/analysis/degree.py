@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from polytorch.data.coverage import Coverage
+from polytorch.data.sampling import Sample
 from polytorch.errors import InputError
 from polytorch.host import Nimble, as_array, nimble, to_device
 from polytorch.kernels.reference import Kernels
-from polytorch.kernels.rows import Rows
+from polytorch.kernels.rows import Rows, positions
 from polytorch.kernels.terms import count_terms
 from polytorch.model.planning import carried_limits
 from polytorch.settings import FitSettings, TrainSettings
@@ -35,7 +36,7 @@ PROJECTION_STEPS = 5
 WILD = 1.5  # a mean loss on held-out rows of this many times that on the others
 OUTLYING = 6  # median absolute errors, which is four deviations of normal noise
 CENTRAL = 2  # widths of an input's central 90%, from its median
-FURTHEST_ROWS = 10  # held out beyond that, which judge no degree
+FURTHEST_ROWS = 10  # of those beyond that, which judge no degree
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ def notes_on_search(search: DegreeSearch, settings: FitSettings, rows: int, cove
         note += f", as {obstacle}"
     elif search.degree == top:
         note += "; raise max_degree to try more"
-    far = "the furthest rows did not judge the degree, so the fit may swing among them; `log` shortens a tail"
-    return [note, far] if search.spared_far_rows and search.degree > 1 else [note]
+    far = "the furthest rows did not judge the degree, so the fit may be far off there; `log` shortens a tail"
+    return [note, far] if search.spared_far_rows else [note]
 
 
 def _asked_top(settings: FitSettings) -> int:
@@ -97,16 +98,14 @@ def search_degrees(
     if builder.takes_all_rows and not problem.robust:
         prefixes = Prefixes(builder.first().factor, ends)
         rows, losses = _leave_one_out(objective, problem.survey.sample.rows, prefixes)
+        held_out = Sample(rows)
     else:
-        drawn = problem.survey.sample.thinned(max(problem.survey.rows // 4, 1), random).rows
-        # Far rows stay in training: without them the highest degree would swing wildly just there.
-        rows = _without_furthest(drawn, problem.coverage)
-        spared = len(rows) < len(drawn)
-        projected = None if problem.robust else _projected(_Without(problem, kernels, rows), ends, random)
+        held_out, spared = _hold_out(problem.coverage, random)
+        projected = None if problem.robust else _projected(_Without(problem, kernels, held_out), ends, random)
         if projected is None:
             each = (problem_at(degree) for degree in range(fixed, fixed + len(ends)))
             sizes = torch.stack(
-                [_Without(one, backend(one.basis), rows).absolute_errors(random) for one in each]
+                [_Without(one, backend(one.basis), held_out).absolute_errors(random) for one in each]
             )
             if problem.robust:  # outliers are capped at a few times the typical error of the best degree
                 sizes = sizes.minimum(OUTLYING * sizes.median(2, keepdim=True).values.amin(0))
@@ -114,9 +113,9 @@ def search_degrees(
         else:
             losses = projected
 
-    share = rows.weights() / rows.weights().sum()
+    share = held_out.weighted.weights() / held_out.weighted.weights().sum()
     errors = losses @ share  # (degrees, targets)
-    spreads = _spreads(losses, share, rows.weight is not None)
+    spreads = _spreads(losses, share, held_out.rows.weight is not None)
     best = errors.argmin(0, keepdim=True)
     exact = to_device(problem.least_residual**2 / problem.survey.total_weight, problem.device)
     good = errors <= (errors + spreads).gather(0, best) + exact
@@ -129,11 +128,16 @@ def search_degrees(
     )
 
 
-def _without_furthest(rows: Rows, coverage: Coverage) -> Rows:
-    """Far rows judge a degree too where they are many, as those of a second regime are."""
-    distances = coverage.distances(rows.x, coverage.width)
-    reach = distances.topk(min(FURTHEST_ROWS, len(rows) // 2) + 1).values[-1].clamp(min=CENTRAL)
-    return rows.where(distances <= reach)
+def _hold_out(coverage: Coverage, random: np.random.Generator) -> tuple[Sample, bool]:
+    """The rows that judge, and whether the furthest were spared. Strays are drawn apart, so that a rare
+    regime has its say. The furthest stay in training, or the highest degree would swing wildly just there.
+    """
+    strata = [each for each in (coverage.bulk, coverage.strays) if each]
+    drawn = Sample.join([each.thinned(max(int(each.counts().sum()) // 4, 1), random) for each in strata])
+    known = coverage.distances(coverage.whole.rows.x, coverage.width)
+    reach = known.topk(min(FURTHEST_ROWS, len(drawn) // 2) + 1).values[-1].clamp(min=CENTRAL)
+    beyond = positions(coverage.distances(drawn.rows.x, coverage.width) > reach)
+    return drawn.without(beyond) if len(beyond) < len(drawn) else drawn, bool(known.max() > reach)
 
 
 def _spreads(losses: Tensor, share: Tensor, weighted: bool) -> Tensor:
@@ -147,7 +151,7 @@ def _spreads(losses: Tensor, share: Tensor, weighted: bool) -> Tensor:
     variance = plain.sub_((plain @ share)[..., None]).square_() @ share.square()
     if weighted:
         # Weights may count rows, as above, or be inverse variances. Then it is the products that are alike.
-        parts = capped(losses * share)
+        parts = capped(losses) * share
         variance = variance.minimum(parts.sub_(parts.mean(-1, keepdim=True)).square_().sum(-1))
     return variance.sqrt()
 
@@ -179,12 +183,12 @@ class _Without(Objective):
 
     needs_sample = True
 
-    def __init__(self, problem: Problem, kernels: Kernels, held_out: Rows) -> None:
+    def __init__(self, problem: Problem, kernels: Kernels, held_out: Sample) -> None:
         super().__init__(problem, kernels)
         self.held_out = held_out
 
     def on_all(self, weights: Nimble, dtype: torch.dtype = torch.float64, targeted: bool = True) -> Slope:
-        rows = self.held_out if targeted else self.held_out.untargeted()
+        rows = self.held_out.rows if targeted else self.held_out.rows.untargeted()
         whole, problem = super().on_all(weights, dtype, targeted), self.problem
         sums = nimble(self.kernels.gradient(rows, self._model(weights), dtype, self.huber))
         return Slope(whole.gradient - problem.contract(sums[:-1]), whole.loss - sums[-1])
@@ -197,7 +201,7 @@ class _Without(Objective):
 
     def absolute_errors(self, random: np.random.Generator) -> Tensor:
         """(targets, rows) of the held-out rows, in the targets' units."""
-        basis, rows = self.problem.basis, self.held_out
+        basis, rows = self.problem.basis, self.held_out.rows
         residual = self.predict(rows.x, self.trained(random)[0].weights) - basis.scaled_targets(rows.y)
         return (residual.abs_() * basis.scales.target_scale).T
 
@@ -209,12 +213,13 @@ def _projected(objective: _Without, ends: list[int], random: np.random.Generator
     noise in it, so a sample is enough to find it. That holds only for least squares that have converged, and
     that do not swing wildly on held-out rows, which the sample has too. For others this gives None.
     """
-    problem, rows = objective.problem, objective.held_out
+    problem, rows = objective.problem, objective.held_out.rows
     highest, preconditioner = objective.trained(random)
     if highest.status != "converged":
         return None
     share = float(rows.weights().sum()) / problem.survey.total_weight
-    held_out = as_array(objective.mean_loss(rows, nimble(highest.weights))) * problem.survey.total_weight
+    mean = objective.mean_loss(objective.held_out.weighted, nimble(highest.weights))
+    held_out = as_array(mean) * problem.survey.total_weight
     if (held_out > WILD * highest.squares / (1 - share) + problem.least_residual**2).any():
         return None
     sample = (preconditioner.sample or problem.coverage.whole).weighted
