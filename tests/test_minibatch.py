@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -114,10 +112,28 @@ def test_a_shuffle_in_windows_yields_each_row_once_and_mixes_sorted_rows(monkeyp
     assert all(abs(window[:200].mean() - 5_000) < 1_000 for window in windows)
 
 
-def test_a_few_heavy_rows_do_not_make_sgd_diverge():
+def test_drawn_rows_come_by_their_importance_and_are_weighted_back():
+    numbers = np.arange(1_000.0)
+    data = Dataset.of(as_source(numbers, numbers), torch.device("cpu"))
+    (rows,) = shuffle.shuffled_windows(
+        data, np.random.default_rng(0), importance=lambda rows: 1 + 500.0 * (rows.x[:, 0] == 7).double()
+    )
+    drawn, weight = rows.x[:, 0], rows.weight
+    assert (len(rows), int((drawn == 7).sum())) == (1_000, 334)
+    assert float(weight[drawn == 7].sum()) == pytest.approx(1)
+    assert float(weight @ drawn) == pytest.approx(numbers.sum(), rel=0.01)
+    assert 130 < (drawn[:500] == 7).sum() < 200
+
+
+@each_optimizer
+@pytest.mark.filterwarnings("ignore::polytorch.ConvergenceWarning")  # the bound is three times the gap
+@pytest.mark.parametrize("heavy", ["weights", "inputs"])
+def test_a_few_heavy_rows_are_spread_over_the_batches(optimizer, heavy):
     random = np.random.default_rng(0)
     x, weight = random.normal(size=(30_000, 4)), np.ones(30_000)
     y = np.sin(x[:, 0]) + np.tanh(x[:, 1]) + 0.2 * random.normal(size=len(x))
-    weight[random.choice(len(x), 10)] = 1e4
-    with warnings.catch_warnings(action="ignore", category=polytorch.ConvergenceWarning):
-        assert polytorch.fit(x, y, 3, optimizer="sgd", sample_weight=weight, check=True).gap < 0.2
+    if heavy == "weights":
+        weight[random.choice(len(x), 10)] = 1e4
+    else:
+        x[:2] *= 30
+    assert polytorch.fit(x, y, 3, optimizer=optimizer, sample_weight=weight, check=True).gap < 0.05

@@ -5,14 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from polytorch.data.dataset import Dataset
 from polytorch.data.survey import Survey
-from polytorch.kernels.rows import Rows
+from polytorch.kernels.rows import Rows, take
 
 WINDOW_BYTES = 16 * 2**20
 PIECES = 64  # per window
 MARK_ROWS, MARK_BATCHES = 2**21, 100  # the most of each between two bookmarks
+TICKS = 2**32  # to a place in a window
+
+Importance = Callable[[Rows], Tensor]
 
 
 class Bookmark(NamedTuple):
@@ -27,13 +31,14 @@ def shuffled_batches(
     survey: Survey,
     size: int,
     seed: tuple[int, ...],
-    start: Bookmark | None = None,
+    importance: Importance | None,
+    start: Bookmark | None,
     reached: Callable[[Bookmark], None] = lambda _: None,
 ) -> Iterator[Rows]:
     """This worker's part of each batch of one epoch. It is in proportion to its rows, so it may be empty."""
     rank = data.workers.rank
     first_batch, (window, before) = (start.batch, start.windows[rank]) if start else (0, (0, 0))
-    windows = shuffled_windows(data, np.random.default_rng([*seed, rank]), window)
+    windows = shuffled_windows(data, np.random.default_rng([*seed, rank]), window, importance)
     rows, held_from = next(windows), before
     spacing = min(max(MARK_ROWS // size, 1), MARK_BATCHES)
     for batch in range(first_batch, -(-survey.rows // size)):
@@ -47,13 +52,19 @@ def shuffled_batches(
         yield rows[low - held_from : high - held_from]
 
 
-def shuffled_windows(data: Dataset, random: np.random.Generator, skipped: int = 0) -> Iterator[Rows]:
-    """Each of this worker's rows once. A window mixes one piece from each stretch of the data, so that even
-    sorted rows give batches that resemble the whole.
+def count_windows(data: Dataset, positions: int) -> int:
+    window_bytes = WINDOW_BYTES * (16 if data.device.type == "cuda" else 1)
+    return max(-(-positions * data.source.row_bytes // window_bytes), 1)
+
+
+def shuffled_windows(
+    data: Dataset, random: np.random.Generator, skipped: int = 0, importance: Importance | None = None
+) -> Iterator[Rows]:
+    """Each of this worker's rows once, or as many drawn by their importance. A window mixes one piece from
+    each stretch of the data, so that even sorted rows give batches that resemble the whole.
     """
     positions = len(data.share)
-    window_bytes = WINDOW_BYTES * (16 if data.device.type == "cuda" else 1)
-    windows = max(-(-positions * data.source.row_bytes // window_bytes), 1)
+    windows = count_windows(data, positions)
     pieces = PIECES if windows > 1 else 1
     edges = [
         data.share.start + positions * piece // (windows * pieces) for piece in range(windows * pieces + 1)
@@ -65,5 +76,15 @@ def shuffled_windows(data: Dataset, random: np.random.Generator, skipped: int = 
     for chosen, seed in zip(order[skipped:], seeds[skipped:], strict=True):
         rows = Rows.join([data.read(edges[piece], edges[piece + 1]) for piece in chosen])
         generator = torch.Generator(data.device).manual_seed(seed)
-        yield rows.take(torch.randperm(len(rows), generator=generator, device=data.device))
+        index = torch.randperm(len(rows), generator=generator, device=data.device)
+        yield rows.take(index) if importance is None else _drawn(rows, importance(rows), index, seed)
         data.progress.advance(1)
+
+
+def _drawn(rows: Rows, importance: Tensor, order: Tensor, seed: int) -> Rows:
+    """Each row takes a run of places, as long as its expected number of draws rounded up or down."""
+    expected = importance / importance.mean()
+    ticks = (expected[:-1] * TICKS).long()  # on a GPU, running sums of floats differ from run to run
+    starts = ticks.cumsum(0).add_(seed % TICKS) // TICKS  # of the runs after the first
+    index = take(starts.bincount(minlength=len(rows)).cumsum(0), order)
+    return rows.take(index).reweighted(take(expected, index).reciprocal_())

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.data.shuffle import Bookmark, shuffled_batches
+from polytorch.data.shuffle import Bookmark, Importance, shuffled_batches
 from polytorch.errors import DivergedError
 from polytorch.host import Nimble, nimble, to_device
 from polytorch.kernels.reference import Kernels
 from polytorch.kernels.rows import Rows
 from polytorch.settings import TrainSettings
+from polytorch.solvers.draws import plan_draws
 from polytorch.solvers.gauge import Gauge, Reading
 from polytorch.solvers.monitor import Monitor, Step
 from polytorch.solvers.objective import Objective
@@ -76,8 +77,12 @@ class MiniBatch:
         self._update = UPDATES[settings.optimizer](
             self._factor.to_whitened(weights).zero_(), settings.momentum
         )
+        sample = self._preconditioner.sample or problem.coverage.sample(8192, self._random)
+        self._importance, curvature = plan_draws(
+            self._objective, self._factor, sample, self._batch_rows, self._random
+        )
         self._rate = settings.learning_rate or self._update.default_rate(
-            self._steps, self._batch_rows, *self._curvature()
+            self._steps, self._batch_rows, curvature
         )
         self._step, self._next_record, self._limit = 0, 1, math.inf
         self._best: _Best | None = None
@@ -118,7 +123,7 @@ class MiniBatch:
 
     def _batches(self, seed: tuple[int, int], start: Bookmark | None) -> Iterator[Rows]:
         """The first worker's part of one epoch. Only its last batch may be short."""
-        problem, plan = self._problem, (self._batch_rows, seed, start)
+        problem, plan = self._problem, (self._batch_rows, seed, self._importance, start)
         problem.data.workers.order(_follow, problem, self._objective.kernels, self._dtype, self._huber, *plan)
         return shuffled_batches(problem.data, problem.survey, *plan, self._save)
 
@@ -195,25 +200,6 @@ class MiniBatch:
             return self._rate
         return self._rate * (1 + math.cos(math.pi * min(self._step / self._steps, 1))) / 2
 
-    def _curvature(self) -> tuple[float, float, float]:
-        """In the optimiser's coordinates: the lowest and highest curvature, and the longest squared row."""
-        problem, factor = self._problem, self._factor
-        sample = self._preconditioner.sample or problem.coverage.sample(8192, self._random)
-        scale = float(problem.survey.rows)
-        directions = factor.from_whitened(
-            torch.from_numpy(self._random.standard_normal((factor.rank, 16))).to(problem.device)
-        )
-        lengths = (
-            self._objective.predict(sample.rows.x, directions).square_().mean(1)
-            * sample.rows.weights()
-            * scale
-        )
-        preconditioned = self._settings.precondition == "auto"
-        trace = float(lengths @ sample.counts()) / scale  # no less than the highest curvature
-        if problem.penalty is not None:
-            trace += float((problem.penalty.T @ directions).square().sum()) / directions.shape[1]
-        return (1.0, 4.0, float(lengths.max())) if preconditioned else (0.0, trace, float(lengths.max()))
-
     def _require_sane(self, loss: Nimble, allowance: float = 1.0) -> None:
         """A single batch gets an allowance: one outlying row can make its loss huge."""
         worst = float(loss.max())
@@ -244,9 +230,10 @@ def _follow(
     huber: Tensor | None,
     size: int,
     seed: tuple[int, int],
+    importance: Importance | None,
     start: Bookmark | None,
 ) -> None:
     """One epoch, for the workers after the first."""
     weights = problem.zeros(len(problem.basis.terms), problem.targets)
-    for part in shuffled_batches(problem.data, problem.survey, size, seed, start):
+    for part in shuffled_batches(problem.data, problem.survey, size, seed, importance, start):
         _sums(problem, kernels, part, weights, dtype, huber)

@@ -2,12 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from polytorch.host import nimble
+
+
+class Curvature(NamedTuple):
+    """In the optimiser's coordinates."""
+
+    lowest: float
+    highest: float
+    longest_row: float  # squared
 
 
 class Update(ABC):
@@ -29,13 +37,8 @@ class Update(ABC):
         return learning_rate
 
     @abstractmethod
-    def default_rate(
-        self, steps: int, batch_rows: int, lowest: float, highest: float, longest_row: float
-    ) -> float:
-        """A first step size, from the ends of the curvature's spectrum and the longest row's squared length.
-
-        It is as small as still reaches the optimum, for the least noise, and never past stability.
-        """
+    def default_rate(self, steps: int, batch_rows: int, curvature: Curvature) -> float:
+        """The least first step size that reaches the optimum, for the least noise; never past stability."""
 
 
 class Sgd(Update):
@@ -47,9 +50,8 @@ class Sgd(Update):
         velocity += gradient
         position -= rate * velocity
 
-    def default_rate(
-        self, steps: int, batch_rows: int, lowest: float, highest: float, longest_row: float
-    ) -> float:
+    def default_rate(self, steps: int, batch_rows: int, curvature: Curvature) -> float:
+        lowest, highest, longest_row = curvature
         enough = 20 / (steps * lowest) if lowest else math.inf  # an exact fit needs e¹⁶
         return min((1 - self.momentum) * min(enough, 0.5 * batch_rows / longest_row), 0.5 / highest)
 
@@ -66,9 +68,8 @@ class Adam(Update):
     def corrected(self, learning_rate: float, step: int) -> float:
         return learning_rate * math.sqrt(1 - self.DECAY**step) / (1 - self.momentum**step)
 
-    def default_rate(
-        self, steps: int, batch_rows: int, lowest: float, highest: float, longest_row: float
-    ) -> float:
+    def default_rate(self, steps: int, batch_rows: int, curvature: Curvature) -> float:
+        lowest, highest, _ = curvature
         enough = 15 / (steps * math.sqrt(lowest)) if lowest else math.inf
         return min(enough, 0.1, 3 / math.sqrt(highest))
 
