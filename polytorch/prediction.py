@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytorch.analysis.equation import symbol
 from polytorch.analysis.export.series import derivative
 from polytorch.analysis.inference import IntervalKind
 from polytorch.data.arrays import as_inputs
 from polytorch.data.source import Source
-from polytorch.errors import ExtrapolationWarning, InputError, warn
+from polytorch.errors import InputError
+from polytorch.extrapolation import RangeCheck, block_rows
 from polytorch.host import as_array, beside, joined, nimble, to_device
 from polytorch.kernels import choose_kernels
 from polytorch.kernels.reference import Kernels
@@ -24,10 +24,7 @@ from polytorch.threads import calculating, calculating_on
 if TYPE_CHECKING:
     from polytorch.result import Result
 
-RANGE_SLACK = 1e-9  # of the range's width: a logarithm or a unit's conversion may round differently
-BLOCK_VALUES = 2**20  # a few stray rows cost a count of their own blocks only
 CHUNK_VALUES = 2**17  # within the cache
-FEW_VALUES = 4_096  # so few are compared one by one before they could be summarised
 FOLDED_MEAN = 16  # a mean of up to this many deviations joins the bias, which saves a pass
 
 
@@ -48,9 +45,13 @@ def differentiate(result: Result, x: Any, order: int) -> Any:
     if not isinstance(order, int | np.integer) or order < 1:
         raise InputError(f"order should be a whole number from 1 up, not {order!r}")
     order = min(order, result.degree + 1)  # zero from there on
-    batches = _inputs(result, as_inputs(x, result.schema), check_range=True)
-    chunks = (chunk for batch in batches for chunk in batch.x.split(CHUNK_VALUES // order))
-    return _like(x, result, (derivative(result.model, chunk, order) for chunk in chunks))
+    source, parts = as_inputs(x, result.schema), []
+    check = RangeCheck(result.input_low, result.input_high, _kernels(result, source))
+    for rows in _batches(source):
+        check.add(rows.x)
+        parts += [derivative(result.model, chunk, order) for chunk in rows.x.split(CHUNK_VALUES // order)]
+    check.report(result.schema)
+    return _like(x, result, parts)
 
 
 def predict_batches(result: Result, source: Source, check_range: bool = True) -> Iterator[Tensor]:
@@ -126,11 +127,16 @@ def _evaluated(result: Result, source: Source, check_range: bool) -> Iterator[tu
     if folded:
         weights[0] += mean
     unused = [at for at, limit in enumerate(model.terms.limits) if not limit]
-    for rows in _inputs(result, source, check_range):
-        predictions = kernels.evaluate(rows.x, to_device(weights, source.device))
+    factors = to_device(weights, source.device)
+    check = RangeCheck(result.input_low, result.input_high, type(kernels))
+    for rows in _batches(source):
+        predictions, doubtful = kernels.evaluate_in_box(rows.x, factors, check.box, block_rows(rows.x))
+        if check_range:
+            check.add(rows.x, doubtful)
         if unused:
             predictions[rows.x[:, unused].isnan().any(1)] = torch.nan
         yield rows, predictions if folded else predictions.add_(basis.scales.target_center)
+    check.report(result.schema)
 
 
 def _without_logs(result: Result, values: Tensor) -> Tensor:
@@ -140,53 +146,9 @@ def _without_logs(result: Result, values: Tensor) -> Tensor:
     return values
 
 
-def _inputs(result: Result, source: Source, check_range: bool) -> Iterator[Rows]:
-    low, high = np.array(result.input_low), np.array(result.input_high)
-    low, high = low - RANGE_SLACK * (high - low), high + RANGE_SLACK * (high - low)
-    kernels, rows, outside, culprits = _kernels(result, source), 0, 0, set[int]()
+def _batches(source: Source) -> Iterator[Rows]:
     for start in range(0, max(source.span, 1), source.batch_rows):
-        batch = source.read(start, min(start + source.batch_rows, source.span))
-        x = batch.x
-        rows += len(x)
-        for block in _blocks(x, BLOCK_VALUES) if check_range and len(x) else ():
-            if columns := _straying_columns(block, low, high, kernels):
-                outside += _count_outside(block, columns, low.tolist(), high.tolist())
-                culprits.update(columns)
-        yield batch
-    if outside:
-        names = [symbol(result.schema.inputs[at]) for at in sorted(culprits)]
-        warn(
-            f"{outside:,} of {rows:,} rows {'lies' if outside == 1 else 'lie'} outside the fitted range of "
-            f"{', '.join(names[:5])}{', ...' * (len(names) > 5)}, where a polynomial can be far off",
-            ExtrapolationWarning,
-        )
-
-
-def _straying_columns(x: Tensor, low: np.ndarray, high: np.ndarray, kernels: type[Kernels]) -> list[int]:
-    """Found at the speed of memory, so rows within the range pay for no count."""
-    if x.is_cpu and x.numel() <= FEW_VALUES:
-        values = x.numpy()
-        return sorted(set(((values < low) | (values > high)).nonzero()[1].tolist()))
-    least, most, total, *_ = as_array(kernels.summarise(Rows(x, x[:, :0])))
-    for at in np.isnan(total).nonzero()[0]:  # a NaN hides the extremes
-        least[at], most[at] = map(float, x[:, at].nan_to_num((low[at] + high[at]) / 2).aminmax())
-    return ((least < low) | (most > high)).nonzero()[0].tolist()
-
-
-def _count_outside(x: Tensor, columns: list[int], low: list[float], high: list[float]) -> int:
-    count = 0
-    for chunk in _blocks(x, CHUNK_VALUES):
-        values: Any = chunk.numpy() if chunk.is_cpu else chunk  # NumPy compares several times faster
-        outside: Any = False
-        for at in columns:
-            outside = outside | (values[:, at] < low[at]) | (values[:, at] > high[at])
-        count += int(np.count_nonzero(outside) if chunk.is_cpu else outside.sum())
-    return count
-
-
-def _blocks(x: Tensor, values: int) -> tuple[Tensor, ...]:
-    size = max((values if x.is_cpu else 2**26) // x.shape[1], 4096)
-    return (x,) if x.shape[0] <= size else x.split(size)
+        yield source.read(start, min(start + source.batch_rows, source.span))
 
 
 def _like(x: Any, result: Result, batches: Iterable[Tensor]) -> Any:

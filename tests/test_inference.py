@@ -291,7 +291,7 @@ def test_intervals_keep_the_type_shape_and_gaps_of_the_inputs():
     assert [bound.shape for bound in result.interval(np.empty(0))] == [(0,), (0,)]
 
 
-@pytest.mark.parametrize("rows", [50, 400_000])
+@pytest.mark.parametrize("rows", [50, 20_000, 1_200_001])
 def test_extrapolation_warns_once_with_the_count(rows):
     x, y, _ = surface()
     result = polytorch.fit(x, y, 2)
@@ -302,6 +302,19 @@ def test_extrapolation_warns_once_with_the_count(rows):
         with pytest.warns(ExtrapolationWarning, match=f"^3 of {rows:,} rows lie .* x0, x1") as caught:
             call(new)
         assert [each.filename for each in caught] == [__file__]
+
+
+@pytest.mark.parametrize("row", [0, 2**19 - 1, 2**19, -1])
+@pytest.mark.parametrize("constant", [False, True], ids=["used", "constant"])
+def test_one_row_outside_is_found_in_any_block_and_any_input(row, constant):
+    x, y, _ = surface()
+    x[:, 1] = 1 if constant else x[:, 1]
+    with warnings.catch_warnings(action="ignore"):  # of the constant input
+        result = polytorch.fit(x, y, 2)
+    new = np.resize(x, (2**20 + 3, 2))
+    new[row, 1] = x[:, 1].max() + 1e-6
+    with pytest.warns(ExtrapolationWarning, match="^1 of .* range of x1,"):
+        result.predict(new)
 
 
 def test_batches_share_one_warning(monkeypatch):

@@ -132,6 +132,12 @@ class Kernels:
             out[:, start : start + size] = factors @ self._features(chunk, dtype)
         return predictions.T
 
+    def evaluate_in_box(
+        self, x: Tensor, weights: Tensor, box: Array, block_rows: int
+    ) -> tuple[Tensor, list[bool]]:
+        """`evaluate`, and whether each block of rows may have one outside `box`, (2, inputs)."""
+        return self.evaluate(x, weights), [True] * -(-x.shape[0] // block_rows)
+
     def square_sums(self, x: Tensor, weights: Tensor) -> Tensor:
         """(rows,): the sum of each row's squared predictions."""
         squares = nimble(self.evaluate(x, weights)).T

@@ -80,6 +80,16 @@ class NumbaKernels(Kernels):
             return super().evaluate(x, weights, dtype)
         return self._predictions(x, weights, dtype, squared=False).T
 
+    @np.errstate(all="ignore")
+    def evaluate_in_box(
+        self, x: Tensor, weights: Tensor, box: Array, block_rows: int
+    ) -> tuple[Tensor, list[bool]]:
+        if len(x) < TILE_ROWS or len(self._layout.columns) < x.shape[1]:  # the loop sees no unused input
+            return super().evaluate_in_box(x, weights, box, block_rows)
+        doubtful = np.zeros(-(-len(x) // block_rows), bool)
+        watch = self._scaled(box, torch.float64), block_rows, doubtful
+        return self._predictions(x, weights, torch.float64, False, watch).T, doubtful.tolist()
+
     def square_sums(self, x: Tensor, weights: Tensor) -> Tensor:
         if len(x) < TILE_ROWS:
             return super().square_sums(x, weights)
@@ -124,9 +134,6 @@ class NumbaKernels(Kernels):
             return super().products(rows, dtype, stripes, box)
         layout, numbers, kind = self._layout, self._numbers_in(dtype), NUMPY_DTYPE[dtype]
         stripes = stripes or Stripes(np.zeros(1, np.int64), len(rows))
-        limits, columns = np.empty((0, 2)), layout.columns
-        if box is not None:
-            limits = (box.T[columns] - numbers.center[columns, None]) * numbers.scale[columns, None]
         gains = np.concatenate([self._gains, np.ones(rows.y.shape[1])])
         blocks = -(-len(gains) // BLOCK)
         cells = blocks * (blocks + 1) // 2 * BLOCK**2
@@ -136,7 +143,7 @@ class NumbaKernels(Kernels):
         def scratch() -> tuple[Array, Array]:
             return blank_table(layout.slots + 1 + blocks * BLOCK, kind), blank_sums(cells, kind)
 
-        arguments = (layout, numbers, stripes, limits.astype(kind, order="C"), out)
+        arguments = (layout, numbers, stripes, self._scaled(box, dtype), out)
         run(tiles.products, matrices_of(rows), arguments, size, scratch)
         return torch.from_numpy(out.sum(0)[_mirrored(len(gains))] * gains * gains[:, None])
 
@@ -171,10 +178,18 @@ class NumbaKernels(Kernels):
         return targets * (1 + self._layout.cell_count)
 
     @np.errstate(all="ignore")
-    def _predictions(self, x: Tensor, weights: Tensor, dtype: torch.dtype, squared: bool) -> Tensor:
+    def _predictions(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        dtype: torch.dtype,
+        squared: bool,
+        watch: tuple[Array, int, Array] | None = None,
+    ) -> Tensor:
+        watch = watch or (self._scaled(None, dtype), 1, NO_MASK)
         factors = self._cell_weights(weights.numpy(), dtype)
         out = _output(1 if squared else len(factors), len(x), np.float64)
-        return self._per_row(tiles.evaluate, (x.numpy(),), (factors, squared, out), dtype)
+        return self._per_row(tiles.evaluate, (x.numpy(),), (factors, squared, watch, out), dtype)
 
     def _per_row(
         self, kernel: Any, matrices: tuple[Array, ...], arguments: tuple[Any, ...], dtype: torch.dtype
@@ -185,6 +200,14 @@ class NumbaKernels(Kernels):
         basis = (self._layout, self._numbers_in(dtype))
         run(kernel, matrices, basis + arguments, size, lambda: (blank_table(slots, NUMPY_DTYPE[dtype]),))
         return torch.from_numpy(arguments[-1][:, :rows])
+
+    def _scaled(self, box: Array | None, dtype: torch.dtype) -> Array:
+        """(inputs in use, 2): its ends, as the loops read them."""
+        if box is None:
+            return np.empty((0, 2), NUMPY_DTYPE[dtype])
+        numbers, columns = self._numbers_in(dtype), self._layout.columns
+        ends = (box.T[columns] - numbers.center[columns, None]) * numbers.scale[columns, None]
+        return ends.astype(NUMPY_DTYPE[dtype], order="C")
 
     def _numbers_in(self, dtype: torch.dtype) -> Numbers:
         if dtype not in self._numbers:

@@ -191,6 +191,15 @@ def lanes_beyond(typing: Any, value: Any, low: Any, high: Any) -> Typed:
 
 
 @intrinsic
+def any_beyond(typing: Any, value: Any, low: Any, high: Any) -> Typed:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(_within(builder, *args), ir.IntType(value.lanes))
+        return cgutils.is_not_null(builder, builder.not_(bits))
+
+    return types.boolean(value, value.dtype, value.dtype), generate
+
+
+@intrinsic
 def lowest_bit(typing: Any, bits: Any) -> Typed:
     return bits(bits), lambda context, builder, signature, args: builder.cttz(args[0], cgutils.true_bit)
 

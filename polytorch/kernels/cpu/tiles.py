@@ -17,6 +17,7 @@ from polytorch.kernels.cpu.simd import (
     TILE_BYTES,
     accumulate,
     accumulate_block,
+    any_beyond,
     fma,
     if_within,
     keep_highest,
@@ -54,16 +55,24 @@ def evaluate(
     numbers: Numbers,
     weights: Array,
     squared: bool,
+    watch: tuple[Array, int, Array],
     out: Array,
     size: int,
     counter: Array,
     table: Array,
 ) -> None:
-    """Each target's predictions or, if `squared`, the sum of their squares."""
+    """Each target's predictions or, if `squared`, the sum of their squares.
+
+    `watch` has a scaled box, the rows in a block, and a flag for each block that a row outside the box sets.
+    """
+    box, block_rows, doubtful = watch
     for first, stop in claimed(counter, size, len(x)):
         for row in range(first, stop, lanes(table)):
             place = whole_tile(row, x, table)
             read_columns(x, place, numbers.center, numbers.scale, table, layout.first_slots)
+            for i in range(len(box) if len(box) and not doubtful[row // block_rows] else 0):
+                if any_beyond(load(table, layout.powers[i, 0]), box[i, 0], box[i, 1]):
+                    doubtful[row // block_rows] = True
             expand(layout, numbers, table)
             squares = zeros(table)
             for target in range(len(weights)):
