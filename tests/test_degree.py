@@ -228,3 +228,11 @@ def test_a_heavy_row_counts_in_the_standard_error():
     noise = np.r_[1, 0.3 * random.normal(size=4_999)]  # the first row makes half of the error
     result = polytorch.fit(x, x**3 + noise, "auto", sample_weight=weight)
     assert result.degree_error_spreads[3] > 0.3 * result.degree_errors[3]
+
+
+def test_a_typo_among_precise_rows_does_not_hide_the_degree():
+    random = np.random.default_rng(0)
+    x, deviation = random.uniform(-1, 1, 200), np.tile([1, 0.02], 100)
+    y = x**3 + deviation * random.normal(size=200)
+    y[1] += 2
+    assert polytorch.fit(x, y, "auto", sample_weight=deviation**-2).degree == 3

@@ -601,7 +601,7 @@ def test_a_separator_at_the_end_of_rows_that_r_would_not_write(text, save):
 
 @pytest.mark.parametrize(
     ("gap", "below"),
-    [("", ",6.5,54.1666666666667\n"), ("", ",6.50,54.17\n,3.61,48.15\n"), ("r,,67\n", ",6.5,55.15\n")],
+    [("", ",6.5,54.1666666666667\n"), ("", ",6.5,54.166667\n,3.61,48.15\n"), ("r,,67\n", ",6.5,55.153846\n")],
 )
 def test_a_row_of_means_without_a_label(gap, below, save):
     with pytest.raises(InputError, match=f"line {14 + bool(gap)} .*`footer` to {below.count('\n')} "):
@@ -610,7 +610,7 @@ def test_a_row_of_means_without_a_label(gap, below, save):
 
 @pytest.mark.parametrize("centre", ["30.121", "30.1"], ids=["off the mean", "on it by chance"])
 def test_the_centre_of_a_design_is_no_row_of_means(centre, save):
-    assert open_path(save(f"x,y\n10,20.1\n20,40.2\n10,19.8\n20,40.3\n15,{centre}\n")).span == 5
+    assert open_path(save(f"x,y\n0.125,20.1\n0.5,40.2\n0.125,19.8\n0.5,40.3\n0.3125,{centre}\n")).span == 5
 
 
 @pytest.mark.parametrize("label", ["Total", "Grand Total"])
@@ -624,8 +624,9 @@ def test_totals_in_a_short_parquet_table_are_known_by_their_label(label, tmp_pat
     assert open_path(path, totals=False).span == 6
 
 
-def test_a_grade_called_average_may_end_a_parquet_table(tmp_path):
-    frame = pd.DataFrame(ROWS, columns=["x", "y"]).assign(grade=["Good", None, "Average"] * 4)
+@pytest.mark.parametrize("texts", [["Good", None, "Average"] * 4, [*"abcdefghijk", "Cholesterol, total"]])
+def test_other_words_may_end_a_parquet_table(texts, tmp_path):
+    frame = pd.DataFrame(ROWS, columns=["x", "y"]).assign(text=texts)
     frame.to_parquet(path := tmp_path / "a.parquet")
     assert open_path(path).span == 12
 
@@ -647,10 +648,25 @@ def test_a_campbell_logger_file(quote, save):
     assert inputs(path, ["RECORD"]).tolist() == [[0], [1], [2]]
 
 
+@pytest.mark.parametrize("units", ["", "TS,RN,Deg C,Volts\n"])
+def test_a_logger_file_loses_no_row_where_its_other_headings_were_deleted(units, save):
+    rows = "".join(f"2024-01-01 0{hour}:00:00,{hour},1.5,3\n" for hour in range(5))
+    assert open_path(save(f"TOA5,Mast\nTIMESTAMP,RECORD,x,y\n{units}{rows}")).span == 5
+
+
+def test_numbered_rows_from_r_are_known_under_an_edited_header(save):
+    with pytest.raises(InputError, match="3 names but the rows have 4"):
+        open_path(save('x,y,z\n"1",2,1.5,\n"2",3,2.5,\n'))
+
+
 @pytest.mark.parametrize("amount", ["12,50\u00a0€", "1\u202f200,50 €", "CHF 1’200.50", "R$ 12,50", "₹12"])
 def test_a_column_of_money_is_not_passed_over_as_text(amount, save):
     with pytest.raises(InputError, match=r"line 2 .*'price'.* is not a number"):
         open_path(save(f"x;price;y\n1;{amount};2\n3;{amount};4\n"))
+
+
+def test_heights_in_feet_are_text(save):
+    assert values(open_path(save("x,height,y\n1,5'11,2\n"))).tolist() == [[1, 2]]
 
 
 def test_swiss_thousands(save):

@@ -151,7 +151,9 @@ def _spreads(losses: Tensor, share: Tensor, weighted: bool) -> Tensor:
     variance = plain.sub_((plain @ share)[..., None]).square_() @ share.square()
     if weighted:
         # Weights may count rows, as above, or be inverse variances. Then it is the products that are alike.
-        parts = capped(losses) * share
+        # A few far heavier rows are no outliers: their excess stays in, as it does in the error.
+        usual = share.minimum(share.topk(few).values[-1])
+        parts = capped(losses * usual) * (share / usual)
         variance = variance.minimum(parts.sub_(parts.mean(-1, keepdim=True)).square_().sum(-1))
     return variance.sqrt()
 

@@ -19,7 +19,7 @@ NUMBERS = {
 # An amount such as $12, (3.5), 4- or 7 kg is not read, but neither is its column passed over as text.
 AMOUNT = re.compile(
     r"(CHF\s|EUR\s|USD\s|kr\.?\s|R\$|US\$)?[-+(<>$€£¥₹₩₺\s]{0,3}"
-    r"\d([\d.,'’\u00a0\u202f]*\d)?\s?[^\d\s.]{0,5}"
+    r"\d(([\d.,\u00a0\u202f]|['’](?=\d{3}))*\d)?\s?[^\d\s.]{0,5}"
 )
 MOMENT = re.compile(
     r"\d{1,4}([-/.:])\d{1,2}(\1\d{1,4}([ T:.].*)?| ?[AP]M)?|.{0,3}[A-Za-z]{3,9}[-. ]+\d[-\d,:. ]+"

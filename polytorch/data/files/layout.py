@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import NamedTuple
 
 from polytorch.data.columns import fold
@@ -71,9 +72,11 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
     absent = markers(reading)
     valued = _valued_columns([row for row in rows if len(row.cells) == fields], absent)
     # Campbell's loggers write a line on the station, then the names, the units and the kinds of processing.
-    logged = rows[0].cells[0] == "TOA5" and len(rows) >= 4 and reading.header is not False
+    logged = rows[0].cells[0] == "TOA5" and len(rows) > 1 and reading.header is not False
     header, body = (
-        (rows[1], rows[4:]) if logged else header_and_rows(rows, valued, absent, sought, reading, label)
+        (rows[1], list(dropwhile(lambda row: not any(map(is_value, row.cells)), rows[2:])))
+        if logged
+        else header_and_rows(rows, valued, absent, sought, reading, label)
     )
     first_line = body[0].line if body else top[-1].line + 1
     if header is None and reading.header is None:
@@ -110,7 +113,8 @@ def _has_row_names(lines: Sequence[str], header: Record, body: Sequence[Record])
     """R gives them no name in the header. They never repeat, and it quotes all text but no numbers."""
     quoted = lines[header.line - 1].count('"') >= 2 * len(header.cells)
     distinct = len({row.cells[0] for row in body}) == len(body)
-    return quoted and distinct and R_ROW.match(lines[body[0].line - 1]) is not None
+    numbered = body[0].cells[0].isdecimal()
+    return (quoted or numbered) and distinct and R_ROW.match(lines[body[0].line - 1]) is not None
 
 
 def _top(lines: Iterable[str], separator: str, first_line: int) -> Iterator[Record]:

@@ -30,7 +30,7 @@ FEWEST_SUMMED = 4  # 1, 2, 3 is more likely a sequence than a sum
 MANY_SUMMED = 8  # values of like size and sign, whose sum a row seldom meets by chance
 SUM_WITHIN, MEAN_WITHIN = 1e-3, 1e-2  # for cells that were rounded when they were saved
 # In standard deviations: how near a row of means lies to them, and how fine its finest digit must be.
-MEAN_NEAR, MEAN_DIGIT = 1e-2, 1e-3
+MEAN_NEAR, MEAN_DIGIT = 1e-2, 1e-6
 
 Samples = Sequence[Sequence[str]]  # some cells of each column
 
@@ -194,7 +194,7 @@ def refuse_closing_totals(matrix: np.ndarray, texts: Samples, locate: Callable[[
         len(matrix) - back
         for column in texts
         for back, cell in enumerate(reversed(column[-SUMMARY_ROWS:]), 1)
-        if LABEL.fullmatch(cell) and not _is_category(cell, column)
+        if (BARE_TOTAL if " " in cell else LABEL).fullmatch(cell) and not _is_category(cell, column)
     ]
     if found:
         raise InputError(
