@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -119,6 +120,24 @@ def test_a_footer_takes_no_row_that_was_added_after_training(call):
     assert table(call("predict runs/old old.csv"))["prediction"] == pytest.approx([2, 4])
     Path("old.csv").write_text("n,x,y\na,1,2\nb,2,4\nc,1.5,3\n")
     assert table(call("predict runs/old old.csv"))["prediction"] == pytest.approx([2, 4, 3])
+
+
+def test_a_footer_takes_no_row_of_the_next_pipe(call):
+    def piped(command, text):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(Path("pipe").write_text, text)
+            return call(command)
+
+    os.mkfifo("pipe")
+    piped("fit pipe --target y --degree 1 --footer 1", "n,x,y\na,1,2\nb,2,4\nTotal,3,6\n")
+    assert table(piped("predict runs/pipe pipe", "x\n1\n2\n"))["prediction"] == pytest.approx([2, 4])
+
+
+def test_another_programs_config_beside_a_model_is_not_read(call):
+    call(FIT)
+    shutil.copy("runs/rows/1/model.safetensors", ".")
+    Path("config.yaml").write_text("port: 80")
+    assert call("predict model.safetensors rows.csv") == call("predict runs/rows rows.csv")
 
 
 def test_skip_takes_no_row_that_has_replaced_a_title(call):

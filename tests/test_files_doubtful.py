@@ -676,3 +676,45 @@ def test_swiss_thousands(save):
 def test_an_index_that_pandas_saved_again_and_again_is_no_input(save):
     path = save(",Unnamed: 0.1,Unnamed: 0,x,y\n0,0,0,1,2\n1,1,1,3,4\n")
     assert values(open_path(path)).tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet"])
+@pytest.mark.parametrize("zone", [None, "UTC"])
+def test_a_date_marks_a_missing_one_however_it_is_stored(name, zone, tmp_path):
+    days = pd.to_datetime(["1900-01-01 00:00", "2024-01-01 00:00", "2024-01-04 12:00"]).tz_localize(zone)
+    frame, path = pd.DataFrame({"day": days, "y": [1, 2, 3]}), tmp_path / name
+    (frame.to_csv if name == "a.csv" else frame.to_parquet)(path, index=False)
+    source = open_path(path, missing_values=["-999", "1900-01-01"])
+    np.testing.assert_equal(values(source)[:, 0], [NAN, 0, 3.5])
+    np.testing.assert_equal(values(open_inputs(path, source.schema))[:, 0], [NAN, 0, 3.5])
+
+
+@pytest.mark.parametrize(
+    ("target", "trained", "fitting", "refused"),
+    [(0, [1, 2], ["9,1,2,9"], ["1,2,9", "9,9,1,2,9"]), (-1, [1, 2], ["9,1,2,9", "9,1,2"], ["9,9,1,2,9"])],
+)
+def test_without_names_another_width_cannot_shift_the_inputs(target, trained, fitting, refused, save):
+    schema = open_path(save("5,6,7,8\n4,3,9,1\n"), target=target, inputs=trained).schema
+    for row in fitting:
+        assert values(open_inputs(save(row), schema)).tolist() == [[1, 2]]
+    for row in refused:
+        with pytest.raises(InputError, match="columns but the model takes 2"):
+            open_inputs(save(row), schema)
+
+
+@pytest.mark.parametrize(
+    "text", ["# b,a\n2 1\n4 3\n", "# b a\n2,1\n4,3\n", "b,a\n2\t1\n4\t3\n", '"b,a"\n2,1\n4,3\n']
+)
+def test_a_header_with_another_separator_still_names_the_columns(text, save):
+    assert inputs(save(text), "ab").tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_label_like_a_unit_takes_no_row(save):
+    with pytest.raises(InputError, match=r"line 2 .* may be units or a row"):
+        inputs(save("site,a,b\nA,-,-\nB,1,2\nC,3,4\n"), "ab")
+
+
+def test_commas_between_semicolons_are_not_taken_for_thousands(save):
+    schema = open_path(save("a,b,y\n1.5,2.5,3\n2.5,1.5,4\n")).schema
+    with pytest.raises(InputError, match="two ways"):
+        open_inputs(save("a;b\n1,500;2,125\n"), schema)

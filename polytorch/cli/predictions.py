@@ -17,7 +17,7 @@ from polytorch.data.settings import ReadSettings
 from polytorch.data.source import Source
 from polytorch.errors import InputError
 from polytorch.experiment.config import CONFIG_FILE, load_config
-from polytorch.experiment.folders import written_since
+from polytorch.experiment.folders import METRICS_FILE, written_since
 from polytorch.result import Result
 
 WRITTEN_ROWS = 65_536
@@ -25,9 +25,9 @@ WRITTEN_ROWS = 65_536
 
 def open_rows(result: Result, file: str, flags: dict[str, Any], as_trained: bool, weighted: bool) -> Source:
     """The run's reading options hold for its own table. In another, `skip` or `footer` could lose rows."""
-    if result.run is not None and (result.run / CONFIG_FILE).is_file():
+    if result.run is not None and all((result.run / each).is_file() for each in (CONFIG_FILE, METRICS_FILE)):
         data, kept = load_config(result.run / CONFIG_FILE).data, set(ReadSettings.model_fields)
-        same = data.path and Path(data.path).resolve() == Path(file).resolve()
+        same = data.path and Path(data.path).resolve() == Path(file).resolve() and not Path(file).is_fifo()
         rewritten = same and Path(file).is_file() and written_since(result.run, file)
         if same and (sheet := result.schema.sheet) is not None:
             same = fold(flags.get("sheet", sheet)) == fold(sheet)

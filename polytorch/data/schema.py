@@ -39,6 +39,7 @@ class Schema:
     unused: tuple[str, ...] = ()  # the training file's columns that the default inputs passed over
     weight: Column | None = None  # of a weighted fit, on which the interval for a new row depends
     sheet: str | None = None  # that the rows came from, if the training file was a workbook
+    width: int | None = None  # how many columns the training file had, if it had no header
 
 
 @cache

@@ -38,8 +38,11 @@ def header_and_rows(
 ) -> tuple[Record | None, Sequence[Record]]:
     """The header, if there is one, and the rows of data. What lies above both is a title."""
 
+    def valued_cells(row: Record) -> list[str]:
+        return [row.cells[each] for each in valued if each < len(row.cells) and row.cells[each]]
+
     def tally(row: Record) -> Tally:
-        cells = [row.cells[each] for each in valued if each < len(row.cells) and row.cells[each]]
+        cells = valued_cells(row)
         values = sum(map(is_value, cells))
         words = [cell for cell in cells if not is_value(cell) and cell.lower() not in absent]
         amounts = sum(is_amount(word) and not word.startswith("1/") for word in words)  # 1/s is a unit
@@ -86,7 +89,7 @@ def header_and_rows(
     if has_units is None:
         has_units = below.words >= 2 and not below.values and not below.amounts
         if has_units and not any(
-            UNIT.fullmatch(cell) for cell in rows[chosen + 1].cells if cell.lower() not in absent
+            UNIT.fullmatch(cell) and cell.lower() not in absent for cell in valued_cells(rows[chosen + 1])
         ):
             raise InputError(
                 f"line {rows[chosen + 1].line} of {label} has only words, which may be units or a row; "

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from polytorch.data.columns import fold
 from polytorch.data.files.cells import MARKERS, is_number, is_value, markers
 from polytorch.data.files.header import commented_header, header_and_rows, starts_with_numbered_header
-from polytorch.data.files.records import SPACE, Record, is_comment, resembles_row, split
+from polytorch.data.files.records import SPACE, Record, comment_cells, is_comment, resembles_row, split
 from polytorch.data.files.table import given_names
 from polytorch.data.settings import ReadSettings
 from polytorch.errors import InputError
@@ -81,6 +81,7 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
     first_line = body[0].line if body else top[-1].line + 1
     if header is None and reading.header is None:
         header = commented_header(lines[: first_line - 1], skip, separator, fields, sought)
+        header = header or _header_separated_otherwise(lines[: first_line - 1], skip, fields, sought)
         if header is None and starts_with_numbered_header(body):
             raise InputError(
                 f"line {first_line} of {label} may be a header or a row; set `header` to true or false"
@@ -107,6 +108,18 @@ def find_layout(lines: Sequence[str], label: str, reading: ReadSettings, wanted:
     return Layout(
         separator, fields, width, names or None, first_line, valued, hash_labels, reading.comments, index
     )
+
+
+def _header_separated_otherwise(
+    above: Sequence[str], skip: int, fields: int, sought: set[str]
+) -> Record | None:
+    """NumPy's `savetxt` writes the header as it is given, whatever separates the rows."""
+    for separator in SEPARATORS if sought and len(above) > skip else ():
+        cells = comment_cells(above[-1].replace('"', ""), separator)
+        prose = separator == SPACE and len(sought) == 1  # as `y values` is
+        if len(cells) == fields and sought <= set(map(fold, cells)) and not prose:
+            return Record(len(above), cells)
+    return None
 
 
 def _has_row_names(lines: Sequence[str], header: Record, body: Sequence[Record]) -> bool:

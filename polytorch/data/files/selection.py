@@ -2,9 +2,23 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 
-from polytorch.data.columns import GARBLED, SET_ENCODING, describe, find, find_each, fold, search, with_logs
+import numpy as np
+
+from polytorch.data.columns import (
+    GARBLED,
+    SET_ENCODING,
+    describe,
+    find,
+    find_each,
+    fold,
+    kind_of,
+    search,
+    with_logs,
+)
 from polytorch.data.files.cells import MARKERS, as_number, is_number, is_value
 from polytorch.data.files.table import ChosenColumns, Table
 from polytorch.data.schema import Column, Schema, numbered
@@ -42,8 +56,10 @@ def select_for_training(table: Table, settings: DataSettings) -> ChosenColumns:
             )
         if dated and position not in inputs:
             raise InputError(f"column {name!r} holds dates or times, which can only be among the `inputs`")
-        column = describe(name, table.sample(position))
-        column = table.spelled(position, column)
+        sample = table.sample(position)
+        if sample.dtype.kind == "M":  # a marker must not become the origin
+            sample = sample[~np.isin(np.asarray(sample), np.array(_dates(settings.missing_values), "M8[us]"))]
+        column = table.spelled(position, describe(name, sample))
         columns.append(column if table.names else replace(column, position=position))
 
     fitted = len(inputs) + len(targets)
@@ -64,9 +80,10 @@ def select_for_training(table: Table, settings: DataSettings) -> ChosenColumns:
         unused=_worth_naming(table, unused),
         weight=columns[fitted] if weight else None,
         sheet=table.sheet,
+        width=None if table.names else table.width,
     )
     _refuse_joined_markers(settings.missing_values, columns)
-    missing = [_missing_numbers(settings.missing_values, column) for column in columns]
+    missing = [_missing(settings.missing_values, column) for column in columns]
     return ChosenColumns(schema, positions, columns, missing, True, list(filter(table.starts_empty, unused)))
 
 
@@ -78,7 +95,7 @@ def select_for_prediction(
     if table.names and (schema.named or all(search(name, table.names) is not None for name in wanted)):
         positions = find_each(wanted, table.names, table.label)
     else:
-        positions = _unnamed_inputs(table, schema.inputs, reading)
+        positions = _unnamed_inputs(table, schema, reading)
     columns = list(map(table.spelled, positions, schema.inputs, strict=True))
     if weighted and (weight := schema.weight):
         position = search(weight.name, table.names) if table.names else weight.position
@@ -91,18 +108,18 @@ def select_for_prediction(
     _refuse_joined_markers(
         [each for each in reading.missing_values if each not in schema.missing_values], columns
     )
-    missing = [_missing_numbers(reading.missing_values, column) for column in columns]
+    missing = [_missing(reading.missing_values, column) for column in columns]
     return ChosenColumns(schema, positions, columns, missing, training=False)
 
 
-def _unnamed_inputs(table: Table, inputs: Sequence[Column], reading: ReadSettings) -> list[int]:
+def _unnamed_inputs(table: Table, schema: Schema, reading: ReadSettings) -> list[int]:
     """The table holds just the inputs, perhaps with a saved index, or is laid out as the training one was."""
-    own = _besides_index(table, range(table.width))
+    inputs, own = schema.inputs, _besides_index(table, range(table.width))
     for positions in (own, list(range(table.width))):
         if len(positions) == len(inputs):
             return positions
     trained = [column.position for column in inputs if column.position is not None]
-    if not trained or len(own) < table.width or table.width <= max(*trained, len(trained)):
+    if len(own) < table.width or not _is_as_wide(table.width, schema, trained):
         raise InputError(
             f"{table.label} has {table.width} columns but the model takes {len(inputs)}; give just "
             f"{', '.join(column.name for column in inputs)} in that order, "
@@ -117,18 +134,39 @@ def _unnamed_inputs(table: Table, inputs: Sequence[Column], reading: ReadSetting
     return trained
 
 
+def _is_as_wide(width: int, schema: Schema, trained: Sequence[int]) -> bool:
+    """As the training table, or short only of columns at its end. A target before an input may have gone."""
+    if schema.width is None or not max(trained) < width <= schema.width:
+        return False
+    return width == schema.width or all((each.position or 0) > max(trained) for each in schema.targets)
+
+
 def _besides_index(table: Table, positions: Iterable[int]) -> list[int]:
     named = (each for each in positions if not table.names or not ROW_LABEL.fullmatch(table.names[each]))
     return [each for each in named if each not in table.index]
 
 
-def _missing_numbers(markers: Sequence[str], column: Column) -> list[float]:
-    """The markers that are numbers, so that -200 also matches -200.0. The column's own mark comes first."""
+def _missing(markers: Sequence[str], column: Column) -> Sequence[float | np.datetime64]:
+    """The markers as values, so that -200 also matches -200.0. The column's own decimal mark comes first."""
+    if column.unit is not None:
+        return _dates(markers) if kind_of(column) == "date" else []
     marks = ",." if column.decimal == "," else ".,"
     readings = (
         [each for mark in marks if (each := as_number(marker, mark)) is not None] for marker in markers
     )
     return [numbers[0] for numbers in readings if numbers]
+
+
+def _dates(markers: Sequence[str]) -> list[np.datetime64]:
+    """Those in ISO 8601."""
+    dates = []
+    for marker in markers:
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(marker.strip())
+            dates.append(
+                np.datetime64(moment.replace(tzinfo=None)) - np.timedelta64(moment.utcoffset() or 0, "us")
+            )
+    return dates
 
 
 def _refuse_blank_inputs(table: Table, inputs: Mapping[int, str], target: int) -> None:

@@ -170,6 +170,8 @@ class Speller:
             return ","
         if column.decimal == self.separator == "," and not foreign:  # such files seldom have decimal commas
             raise two_numbers(f"column {column.name!r}", doubtful)
+        if column.decimal == "." and self.separator == ";" and "," in doubtful:  # such files seldom lack them
+            raise two_numbers(f"column {column.name!r}", doubtful)
         if column.decimal or not (self._marks or foreign or _points_may_group(own)):
             return column.decimal or "."
         raise two_numbers(f"column {column.name!r}", doubtful)

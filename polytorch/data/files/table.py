@@ -21,7 +21,7 @@ class ChosenColumns:
     schema: Schema
     positions: Sequence[int]
     columns: Sequence[Column]
-    missing_numbers: Sequence[Sequence[float]]  # for each column
+    missing: Sequence[Sequence[float | np.datetime64]]  # each column's markers, as values
     training: bool
     passed_over: Sequence[int] = ()  # left out of the default inputs only because they start empty
 
@@ -30,8 +30,8 @@ class ChosenColumns:
         matrix = np.empty((rows, len(self.columns)))
         for index, (values, column) in enumerate(zip(raw, self.columns, strict=True)):
             matrix[:, index] = to_numbers(values, column)
-            for marker in self.missing_numbers[index] if column.unit is None else ():
-                matrix[values == marker, index] = np.nan
+            for marker in self.missing[index]:
+                matrix[np.asarray(values) == marker, index] = np.nan
         return matrix
 
 
