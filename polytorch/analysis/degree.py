@@ -136,8 +136,10 @@ def _hold_out(coverage: Coverage, random: np.random.Generator) -> tuple[Sample, 
     drawn = Sample.join([each.thinned(max(int(each.counts().sum()) // 4, 1), random) for each in strata])
     known = coverage.distances(coverage.whole.rows.x, coverage.width)
     reach = known.topk(min(FURTHEST_ROWS, len(drawn) // 2) + 1).values[-1].clamp(min=CENTRAL)
+    if known.max() <= reach:
+        return drawn, False
     beyond = positions(coverage.distances(drawn.rows.x, coverage.width) > reach)
-    return drawn.without(beyond) if len(beyond) < len(drawn) else drawn, bool(known.max() > reach)
+    return (drawn.without(beyond), True) if len(beyond) < len(drawn) else (drawn, False)
 
 
 def _spreads(losses: Tensor, share: Tensor, weighted: bool) -> Tensor:
