@@ -679,19 +679,45 @@ def test_an_index_that_pandas_saved_again_and_again_is_no_input(save):
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.parquet"])
-@pytest.mark.parametrize("zone", [None, "UTC"])
+@pytest.mark.parametrize("zone", [None, "UTC", "Etc/GMT-2"])
 def test_a_date_marks_a_missing_one_however_it_is_stored(name, zone, tmp_path):
-    days = pd.to_datetime(["1900-01-01 00:00", "2024-01-01 00:00", "2024-01-04 12:00"]).tz_localize(zone)
+    days = pd.to_datetime(["1900-01-01 01:00", "2024-01-01 12:00", "2024-01-05 00:00"]).tz_localize(zone)
     frame, path = pd.DataFrame({"day": days, "y": [1, 2, 3]}), tmp_path / name
     (frame.to_csv if name == "a.csv" else frame.to_parquet)(path, index=False)
     source = open_path(path, missing_values=["-999", "1900-01-01"])
-    np.testing.assert_equal(values(source)[:, 0], [NAN, 0, 3.5])
-    np.testing.assert_equal(values(open_inputs(path, source.schema))[:, 0], [NAN, 0, 3.5])
+    for read in (values(source)[:, 0], values(open_inputs(path, source.schema))[:, 0]):
+        np.testing.assert_allclose(read - read[1], [NAN, 0, 3.5])
+    assert source.schema.inputs[0].origin == "2024-01-01"
+
+
+def test_a_marker_may_lie_beyond_the_dates_that_a_file_can_hold(tmp_path):
+    rows = np.array([("2024-01-01", 1), ("2024-01-05", 2)], [("day", "M8[ns]"), ("y", float)])
+    np.save(path := tmp_path / "a.npy", rows)
+    assert values(open_path(path, missing_values="9999-12-31")).tolist() == [[0, 1], [4, 2]]
+
+
+def test_without_names_a_weight_that_has_gone_cannot_shift_the_inputs(save):
+    schema = open_path(save("5,6,7,8\n4,3,9,1\n"), target=-1, weight=0).schema
+    with pytest.raises(InputError, match="columns but the model takes 2"):
+        open_inputs(save("1,2,9"), schema)
+
+
+@pytest.mark.parametrize("title", ["# y vs x", "# y | x | run 3"])
+def test_a_title_that_holds_the_names_is_no_header(title, save):
+    with pytest.raises(InputError, match="have no names"):
+        open_path(save(f"{title}\n1.5,2.5,3\n4.5,5.5,6\n"), inputs="x")
+
+
+def test_a_unit_in_brackets_counts_under_any_column(save):
+    assert values(open_path(save("site,x,y\n[-],Celsius,percent\nA,1,2\n"))).tolist() == [[1, 2]]
 
 
 @pytest.mark.parametrize(
     ("target", "trained", "fitting", "refused"),
-    [(0, [1, 2], ["9,1,2,9"], ["1,2,9", "9,9,1,2,9"]), (-1, [1, 2], ["9,1,2,9", "9,1,2"], ["9,9,1,2,9"])],
+    [
+        (0, [1, 2], ["9,1,2,9", "9.5,1,2,"], ["1,2,9", "9,9,1,2,9"]),
+        (-1, [1, 2], ["9,1,2,9", "9,1,2"], ["9,9,1,2,9"]),
+    ],
 )
 def test_without_names_another_width_cannot_shift_the_inputs(target, trained, fitting, refused, save):
     schema = open_path(save("5,6,7,8\n4,3,9,1\n"), target=target, inputs=trained).schema

@@ -38,11 +38,8 @@ def header_and_rows(
 ) -> tuple[Record | None, Sequence[Record]]:
     """The header, if there is one, and the rows of data. What lies above both is a title."""
 
-    def valued_cells(row: Record) -> list[str]:
-        return [row.cells[each] for each in valued if each < len(row.cells) and row.cells[each]]
-
     def tally(row: Record) -> Tally:
-        cells = valued_cells(row)
+        cells = [row.cells[each] for each in valued if each < len(row.cells) and row.cells[each]]
         values = sum(map(is_value, cells))
         words = [cell for cell in cells if not is_value(cell) and cell.lower() not in absent]
         amounts = sum(is_amount(word) and not word.startswith("1/") for word in words)  # 1/s is a unit
@@ -88,14 +85,18 @@ def header_and_rows(
     has_units = reading.units
     if has_units is None:
         has_units = below.words >= 2 and not below.values and not below.amounts
-        if has_units and not any(
-            UNIT.fullmatch(cell) and cell.lower() not in absent for cell in valued_cells(rows[chosen + 1])
-        ):
+        if has_units and not _shows_a_unit(rows[chosen + 1], valued, absent):
             raise InputError(
                 f"line {rows[chosen + 1].line} of {label} has only words, which may be units or a row; "
                 "set `units` to true to leave it out, or to false to read it"
             )
     return rows[chosen], rows[chosen + 1 + has_units :]
+
+
+def _shows_a_unit(row: Record, valued: Sequence[int], absent: Sequence[str]) -> bool:
+    """Among labels only one in brackets counts, as `A` need not be amperes."""
+    cells = (cell for at, cell in enumerate(row.cells) if at in valued or cell.startswith(("(", "[")))
+    return any(UNIT.fullmatch(cell) for cell in cells if cell.lower() not in absent)
 
 
 def _is_numeric(row: Record, fields: int) -> bool:

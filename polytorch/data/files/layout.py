@@ -116,7 +116,7 @@ def _header_separated_otherwise(
     """NumPy's `savetxt` writes the header as it is given, whatever separates the rows."""
     for separator in SEPARATORS if sought and len(above) > skip else ():
         cells = comment_cells(above[-1].replace('"', ""), separator)
-        prose = separator == SPACE and len(sought) == 1  # as `y values` is
+        prose = len(sought) < fields and (separator == SPACE or SPACE in "".join(cells))  # such as `y vs x`
         if len(cells) == fields and sought <= set(map(fold, cells)) and not prose:
             return Record(len(above), cells)
     return None

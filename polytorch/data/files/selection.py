@@ -20,7 +20,7 @@ from polytorch.data.columns import (
     with_logs,
 )
 from polytorch.data.files.cells import MARKERS, as_number, is_number, is_value
-from polytorch.data.files.table import ChosenColumns, Table
+from polytorch.data.files.table import ChosenColumns, Table, is_marked
 from polytorch.data.schema import Column, Schema, numbered
 from polytorch.data.settings import DataSettings, ReadSettings
 from polytorch.errors import InputError
@@ -57,8 +57,8 @@ def select_for_training(table: Table, settings: DataSettings) -> ChosenColumns:
         if dated and position not in inputs:
             raise InputError(f"column {name!r} holds dates or times, which can only be among the `inputs`")
         sample = table.sample(position)
-        if sample.dtype.kind == "M":  # a marker must not become the origin
-            sample = sample[~np.isin(np.asarray(sample), np.array(_dates(settings.missing_values), "M8[us]"))]
+        for marker in _dates(settings.missing_values) if sample.dtype.kind == "M" else ():
+            sample = sample[~is_marked(sample, marker)]  # or it would become the origin
         column = table.spelled(position, describe(name, sample))
         columns.append(column if table.names else replace(column, position=position))
 
@@ -119,7 +119,7 @@ def _unnamed_inputs(table: Table, schema: Schema, reading: ReadSettings) -> list
         if len(positions) == len(inputs):
             return positions
     trained = [column.position for column in inputs if column.position is not None]
-    if len(own) < table.width or not _is_as_wide(table.width, schema, trained):
+    if len(own) < table.width or not _is_as_wide(table, schema, trained):
         raise InputError(
             f"{table.label} has {table.width} columns but the model takes {len(inputs)}; give just "
             f"{', '.join(column.name for column in inputs)} in that order, "
@@ -134,11 +134,12 @@ def _unnamed_inputs(table: Table, schema: Schema, reading: ReadSettings) -> list
     return trained
 
 
-def _is_as_wide(width: int, schema: Schema, trained: Sequence[int]) -> bool:
-    """As the training table, or short only of columns at its end. A target before an input may have gone."""
-    if schema.width is None or not max(trained) < width <= schema.width:
+def _is_as_wide(table: Table, schema: Schema, trained: Sequence[int]) -> bool:
+    """As the training table, or short only at its end. A target or weight before an input may have gone."""
+    if schema.width is None or not max(trained) < table.width <= schema.width:
         return False
-    return width == schema.width or all((each.position or 0) > max(trained) for each in schema.targets)
+    optional = [each.position or 0 for each in (*schema.targets, schema.weight) if each]
+    return table.width + table.blank_columns >= schema.width or min(optional) > max(trained)
 
 
 def _besides_index(table: Table, positions: Iterable[int]) -> list[int]:
@@ -158,14 +159,14 @@ def _missing(markers: Sequence[str], column: Column) -> Sequence[float | np.date
 
 
 def _dates(markers: Sequence[str]) -> list[np.datetime64]:
-    """Those in ISO 8601."""
+    """Those in ISO 8601: in days, or in UTC if they have a time."""
     dates = []
     for marker in markers:
         with suppress(ValueError):
             moment = datetime.fromisoformat(marker.strip())
-            dates.append(
-                np.datetime64(moment.replace(tzinfo=None)) - np.timedelta64(moment.utcoffset() or 0, "us")
-            )
+            local = np.datetime64(moment.replace(tzinfo=None))
+            offset = np.timedelta64(moment.utcoffset() or 0, "us")
+            dates.append(local - offset if ":" in marker else local.astype("M8[D]"))
     return dates
 
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from polytorch.data.columns import Kind, to_numbers
+from polytorch.data.columns import Kind, Zoned, to_numbers
 from polytorch.data.schema import Column, Schema
 from polytorch.errors import InputError
 lazy from polytorch.data.files.source import FileSource
 
 RESIDENT_BYTES = 256 * 2**20
+DAY, FURTHEST_ZONE = np.timedelta64(24, "h"), np.timedelta64(14, "h")
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class ChosenColumns:
         for index, (values, column) in enumerate(zip(raw, self.columns, strict=True)):
             matrix[:, index] = to_numbers(values, column)
             for marker in self.missing[index]:
-                matrix[np.asarray(values) == marker, index] = np.nan
+                matrix[is_marked(values, marker), index] = np.nan
         return matrix
 
 
@@ -40,6 +41,7 @@ class Table(ABC):
 
     label: str  # the file, for messages
     width: int
+    blank_columns = 0  # after those, such as a separator at the end of each line makes
     names: Sequence[str] | None
     index: Sequence[int] = ()  # the columns that pandas would read as its index, or a logger's row numbers
     separator: str | None = None  # of text
@@ -72,6 +74,17 @@ class Table(ABC):
 
     @abstractmethod
     def source(self, selection: ChosenColumns) -> FileSource: ...
+
+
+def is_marked(values: np.ndarray, marker: float | np.datetime64) -> np.ndarray:
+    """A date without a time stands for its whole day, in whichever zone the values had."""
+    if not (isinstance(marker, np.datetime64) and values.dtype.kind == "M"):
+        return np.asarray(values) == marker
+    moments = np.asarray(values).astype("M8[us]")  # nanoseconds cannot reach the year 9999
+    if marker.dtype != "M8[D]":
+        return moments == marker
+    slack = FURTHEST_ZONE * int(isinstance(values, Zoned))
+    return (moments >= marker - slack) & (moments < marker + DAY + slack)
 
 
 def given_names(names: Sequence[str], width: int, label: str) -> Sequence[str]:

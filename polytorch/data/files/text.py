@@ -46,7 +46,7 @@ class TextTable(Table):
         lines = list(io.StringIO(head))
         self.layout = layout = find_layout(lines, label, reading, wanted)
         self.width, self.names, self.separator = layout.width, layout.names, layout.separator
-        self.index = layout.index
+        self.index, self.blank_columns = layout.index, layout.fields - layout.width
         body = lines[layout.first_line - 1 :]
         records = split(body, layout.separator, layout.first_line)
         rows = [row for row in records if any(row.cells) and not layout.is_comment(row)]
