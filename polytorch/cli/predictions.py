@@ -42,7 +42,7 @@ def open_rows(result: Result, file: str, flags: dict[str, Any], as_trained: bool
         if as_trained or same:
             flags = data.model_dump(include=kept) | flags
     elif as_trained:
-        raise InputError(f"--as-trained needs a run's folder, with its {CONFIG_FILE}")
+        raise InputError(f"--as-trained needs a run's folder, with its {CONFIG_FILE} and {METRICS_FILE}")
     return open_inputs(file, result.schema, ReadSettings.parse(flags), weighted)
 
 
