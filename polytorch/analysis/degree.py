@@ -113,7 +113,8 @@ def search_degrees(
         else:
             losses = projected
 
-    share = held_out.weighted.weights() / held_out.weighted.weights().sum()
+    weights = held_out.weighted.weights()
+    share = weights / weights.sum()
     errors = losses @ share  # (degrees, targets)
     spreads = _spreads(losses, share, held_out.rows.weight is not None)
     best = errors.argmin(0, keepdim=True)

@@ -132,11 +132,16 @@ def _power_sums(matrix: np.ndarray) -> np.ndarray:
     return np.array([counts, sums, np.einsum("ij,ij->j", matrix, matrix)])
 
 
+def _beside_the_others(block: Sequence[Row], parts: Sequence[RunningTotals]) -> tuple[np.ndarray, np.ndarray]:
+    """These rows' values, and the power sums of all the other rows."""
+    values = np.array([row.values for row in block])
+    return values, sum(part.power_sums for part in parts) - _power_sums(values)
+
+
 @np.errstate(all="ignore")
 def _are_totals(block: Sequence[Row], parts: Sequence[RunningTotals], other_rows: int) -> bool:
     """Whether they hold just the others' sums and means, or two long sums, or one beside ordinary values."""
-    values = np.array([row.values for row in block])
-    _, sums, squares = sum(part.power_sums for part in parts) - _power_sums(values)
+    values, (_, sums, squares) = _beside_the_others(block, parts)
     mean, summed = sums / other_rows, is_sum(values, sums) & np.isfinite(values)
     doubled = np.isclose(values, 2 * block[0].beside, rtol=0.1, atol=0)  # such a series ends near its sum
     fitting = summed | np.isclose(values, mean, rtol=MEAN_WITHIN, atol=0)
@@ -151,8 +156,7 @@ def _are_totals(block: Sequence[Row], parts: Sequence[RunningTotals], other_rows
 @np.errstate(all="ignore")
 def _starts_with_means(block: Sequence[Row], parts: Sequence[RunningTotals]) -> bool:
     """Whether its first row is the others' means to the last digit, which a design's centre seldom is."""
-    values = np.array([row.values for row in block])
-    counts, sums, squares = sum(part.power_sums for part in parts) - _power_sums(values)
+    values, (counts, sums, squares) = _beside_the_others(block, parts)
     mean = sums / counts
     deviation = np.sqrt(np.maximum(squares / counts - mean**2, 0))
     digits = 10.0 ** np.arange(15, -16, -1)[:, None]

@@ -179,13 +179,16 @@ def if_used(typing: Any, used: Any, start: Any, tile: Any, other: Any) -> Typed:
     return tile(used, types.intp, tile, tile.dtype), generate
 
 
+def _bits_beyond(builder: Any, value: Any, low: Any, high: Any) -> Any:
+    return builder.not_(builder.bitcast(_within(builder, value, low, high), ir.IntType(value.type.count)))
+
+
 @intrinsic
 def lanes_beyond(typing: Any, value: Any, low: Any, high: Any) -> Typed:
     """A bit for each lane of a float64 tile, which is clear where low <= value <= high."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = builder.bitcast(_within(builder, *args), ir.IntType(value.lanes))
-        return builder.zext(builder.not_(bits), ir.IntType(64))
+        return builder.zext(_bits_beyond(builder, *args), ir.IntType(64))
 
     return types.int64(value, value.dtype, value.dtype), generate
 
@@ -193,8 +196,7 @@ def lanes_beyond(typing: Any, value: Any, low: Any, high: Any) -> Typed:
 @intrinsic
 def any_beyond(typing: Any, value: Any, low: Any, high: Any) -> Typed:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = builder.bitcast(_within(builder, *args), ir.IntType(value.lanes))
-        return cgutils.is_not_null(builder, builder.not_(bits))
+        return cgutils.is_not_null(builder, _bits_beyond(builder, *args))
 
     return types.boolean(value, value.dtype, value.dtype), generate
 
